@@ -1,0 +1,169 @@
+"""The IPAMGCConfig resource. Its CRD is generated from these models."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic.alias_generators import to_camel
+
+from ipamgc.core.grace import NEVER, Policy
+from ipamgc.core.times import DURATION_PATTERN, parse_duration
+
+GROUP = "ipamgc.io"
+VERSION = "v1alpha1"
+KIND = "IPAMGCConfig"
+PLURAL = "ipamgcconfigs"
+NAME = "default"
+RECENT_RELEASES = 50
+
+
+def _readable(text: str) -> str:
+    parse_duration(text)
+    return text
+
+
+def _above_zero(text: str) -> str:
+    if parse_duration(text) <= 0:
+        raise ValueError("must be longer than 0s")
+    return text
+
+
+Duration = Annotated[
+    str,
+    Field(max_length=32, json_schema_extra={"pattern": DURATION_PATTERN}),
+    AfterValidator(_readable),
+]
+Interval = Annotated[
+    Duration,
+    # The last pattern says that some digit is not 0.
+    Field(json_schema_extra={"pattern": DURATION_PATTERN, "allOf": [{"pattern": "[1-9]"}]}),
+    AfterValidator(_above_zero),
+]
+PoolName = Annotated[str, Field(min_length=1, max_length=253)]
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(alias_generator=to_camel, frozen=True, extra="forbid", strict=True)
+
+
+class Sync(Model):
+    min_interval: Interval = Field("5s", description="The shortest time between two passes.")
+    full_scan_interval: Interval = Field(
+        "5m", description="How often everything is judged, changed or not."
+    )
+
+
+class Limits(Model):
+    writes_per_second: float = Field(50, gt=0, description="The most IPAM writes in a second.")
+    max_suspect_pods_percent: float = Field(
+        10,
+        ge=0,
+        le=100,
+        description="The breaker opens when releases accuse more than this share of all pods.",
+    )
+
+
+class Spec(Model):
+    dry_run: bool = Field(True, description="Decide and log, but write nothing to IPAM.")
+    leak_grace_period: Duration = Field(
+        "15m", description="How long a leaked address or empty block waits. 0s turns this off."
+    )
+    deleted_node_grace_period: Duration = Field(
+        "1m", description="How long a deleted node's garbage waits. 0s turns this off."
+    )
+    orphan_grace_period: Duration = Field(
+        "15m",
+        description="How long an orphan handle, stale affinity or tombstone waits. "
+        "0s turns this off.",
+    )
+    unsafe_short_grace: bool = Field(
+        False, description="Lift the 3-minute floor on grace periods. For test clusters only."
+    )
+    pools: list[PoolName] = Field(
+        [], description="Write only in these IPPools. Empty means everywhere."
+    )
+    pod_source: Literal["watch", "poll"] = Field(
+        "watch", description="With poll there is no pod watch: pods are paged once a full scan."
+    )
+    sync: Sync = Field(Sync(), description="When passes run.")
+    limits: Limits = Field(Limits(), description="Bounds on what a pass may do.")
+
+    def policy(self, *, cooldown: float) -> Policy:
+        return Policy(
+            leak=parse_duration(self.leak_grace_period) or NEVER,
+            deleted_node=parse_duration(self.deleted_node_grace_period) or NEVER,
+            orphan=parse_duration(self.orphan_grace_period) or NEVER,
+            unsafe_short_grace=self.unsafe_short_grace,
+            cooldown=cooldown,
+            pools=frozenset(self.pools),
+        )
+
+
+class InvalidConfigError(Exception):
+    """The message names each bad field."""
+
+
+def parse_spec(raw: Any) -> Spec:
+    try:
+        return Spec.model_validate({} if raw is None else raw)
+    except ValidationError as error:
+        problems = (
+            f"{'.'.join(map(str, ('spec', *e['loc'])))}: {e['msg'].removeprefix('Value error, ')}"
+            for e in error.errors()
+        )
+        raise InvalidConfigError("; ".join(problems)) from None
+
+
+class StatusModel(BaseModel):
+    """Lenient, so that a status written by any other release still opens."""
+
+    model_config = ConfigDict(alias_generator=to_camel, populate_by_name=True)
+
+
+class Condition(StatusModel):
+    type: str
+    status: Literal["True", "False", "Unknown"]
+    reason: str = ""
+    message: str = ""
+    last_transition_time: str = ""
+
+
+class Release(StatusModel):
+    time: str = ""
+    ip: str = ""
+    reason: str = ""
+    pod: str = ""
+    node: str = ""
+    handle: str = ""
+    pool: str = ""
+
+
+class Counts(StatusModel):
+    blocks: int = 0
+    allocations: int = 0
+    leaked: int = 0
+    released: int = Field(0, description="Addresses freed since this resource was created.")
+
+
+class LastPass(StatusModel):
+    time: str = Field("", json_schema_extra={"format": "date-time"})
+    duration_seconds: float = 0
+    full_scan: bool = False
+
+
+class Status(StatusModel):
+    observed_generation: int = 0
+    mode: str = Field("", description="DryRun, Enforcing, or Stopped while a gate is shut.")
+    conditions: list[Condition] = []
+    counts: Counts | None = None
+    findings: dict[str, int] = Field({}, description="Current findings, by kind.")
+    last_pass: LastPass | None = None
+    recent_releases: list[Release] = Field(
+        [], description=f"The last {RECENT_RELEASES} addresses freed, newest first."
+    )
+
+
+def parse_status(raw: Any) -> Status:
+    try:
+        return Status.model_validate(raw or {})
+    except ValidationError:
+        return Status()

@@ -1,0 +1,90 @@
+"""Addresses of both families as plain integers, and ranges of them."""
+
+import ipaddress
+from collections.abc import Iterable
+from typing import NamedTuple
+
+Address = int
+
+# Added to every IPv6 address, so that the two families never meet and still sort.
+IPV6 = 1 << 128
+LAST_ADDRESS = 2 * IPV6 - 1
+
+_OCTETS = {str(value): value for value in range(256)}
+
+
+class Span(NamedTuple):
+    """Consecutive addresses, both ends included."""
+
+    first: Address
+    last: Address
+
+    @property
+    def size(self) -> int:
+        return self.last - self.first + 1
+
+    @property
+    def family(self) -> int:
+        return 6 if self.first >= IPV6 else 4
+
+    def holds(self, address: Address) -> bool:
+        return self.first <= address <= self.last
+
+    def covers(self, other: "Span") -> bool:
+        return self.first <= other.first and other.last <= self.last
+
+    def overlaps(self, other: "Span") -> bool:
+        return self.first <= other.last and other.first <= self.last
+
+
+def parse_address(text: str) -> Address:
+    """Raise ValueError unless the text is one address."""
+    try:
+        # Several times quicker than ipaddress, and called once for every pod.
+        a, b, c, d = text.split(".")
+        return _OCTETS[a] << 24 | _OCTETS[b] << 16 | _OCTETS[c] << 8 | _OCTETS[d]
+    except (KeyError, ValueError):
+        address = ipaddress.IPv6Address(text)
+        return int(address.ipv4_mapped) if address.ipv4_mapped else IPV6 + int(address)
+
+
+def format_address(address: Address) -> str:
+    if address >= IPV6:
+        return str(ipaddress.IPv6Address(address - IPV6))
+    return str(ipaddress.IPv4Address(address))
+
+
+def parse_cidr(text: str, *, strict: bool = True) -> Span:
+    """Raise ValueError unless the text is a network. Strict also refuses host bits."""
+    network = ipaddress.ip_network(text, strict=strict)
+    first = int(network.network_address) + (IPV6 if network.version == 6 else 0)
+    return Span(first, first + network.num_addresses - 1)
+
+
+def block_name(cidr: str) -> str:
+    """The name under which Calico stores the block with this CIDR."""
+    return cidr.replace(".", "-").replace(":", "-").replace("/", "-")
+
+
+def merge(spans: Iterable[Span]) -> list[Span]:
+    """The same addresses as sorted spans that neither overlap nor touch."""
+    merged: list[Span] = []
+    for span in sorted(spans):
+        if merged and span.first <= merged[-1].last + 1:
+            merged[-1] = Span(merged[-1].first, max(merged[-1].last, span.last))
+        else:
+            merged.append(span)
+    return merged
+
+
+def gaps(whole: Span, taken: Iterable[Span]) -> list[Span]:
+    """What is left of `whole` outside every taken span."""
+    left: list[Span] = []
+    start = whole.first
+    for span in merge(span for span in taken if span.overlaps(whole)):
+        if span.first > start:
+            left.append(Span(start, span.first - 1))
+        start = span.last + 1
+    if start <= whole.last:
+        left.append(Span(start, whole.last))
+    return left

@@ -1,0 +1,170 @@
+"""What may be collected: leaked addresses, empty blocks, orphan handles and stale affinities."""
+
+from collections.abc import Container
+
+from ipamgc.core.addresses import IPV6, Address, block_name, format_address, parse_cidr
+from ipamgc.core.findings import Finding, Kind
+from ipamgc.core.model import Block, Owner, Pool
+from ipamgc.core.verdicts import Judge, Outcome, bookings
+from ipamgc.core.view import View, pool_of
+
+TOMBSTONE = "tombstone"
+NODE_GONE = "node-gone"
+WINDOWS_NODE_GONE = "windows-node-gone"
+
+
+def pool_name(view: View, cidr: str) -> str:
+    try:
+        pool = pool_of(view.pools(), parse_cidr(cidr, strict=False))
+    except ValueError:
+        return ""
+    return pool.name if pool else ""
+
+
+def block_name_at(pool: Pool, address: Address) -> str:
+    """The name of the block that the pool has, or would make, for this address."""
+    step = pool.addresses_per_block
+    prefix = (128 if address >= IPV6 else 32) - (step.bit_length() - 1)
+    return block_name(f"{format_address(address - address % step)}/{prefix}")
+
+
+def address_garbage(
+    judge: Judge, block: Block, only: Container[Address | None] | None = None
+) -> list[Finding]:
+    """The block's leaked and cooling addresses."""
+    if block.problem or block.deleted:
+        return []
+    found: list[Finding] = []
+    claims = judge.claims(block)
+    for booking in bookings(block):
+        _, address, allocation = booking
+        if address in claims or (only is not None and address not in only):
+            continue
+        verdict = judge.verdict(booking)
+        if verdict.outcome is Outcome.KEEP:
+            continue
+        leaked = verdict.outcome is Outcome.LEAK
+        finding = Finding(
+            kind=Kind.LEAKED_ADDRESS if leaked else Kind.COOLING_ADDRESS,
+            reason=verdict.reason,
+            name=block.name,
+            address=address,
+            pod=allocation.pod,
+            node=allocation.node,
+            handle=allocation.handle,
+            block=block.cidr,
+            pool=found[0].pool if found else pool_name(judge.view, block.cidr),
+            version=allocation.sequence,
+            node_gone=bool(allocation.node) and judge.view.node(allocation.node) is None,
+            released_at=allocation.released_at,
+        )
+        found.append(finding)
+    return found
+
+
+def empty_block(judge: Judge, block: Block) -> Finding | None:
+    if block.problem or judge.claims(block):
+        return None
+    pool = pool_of(judge.view.pools(), block.span)
+    reason = _why_block_goes(judge, block, pool)
+    if not reason:
+        return None
+    return Finding(
+        kind=Kind.EMPTY_BLOCK,
+        reason=reason,
+        name=block.name,
+        node=block.host,
+        block=block.cidr,
+        pool=pool.name if pool else "",
+        version=block.version,
+        node_gone=reason in (NODE_GONE, WINDOWS_NODE_GONE),
+    )
+
+
+def _why_block_goes(judge: Judge, block: Block, pool: Pool | None) -> str:
+    if block.deleted:
+        kept = any(
+            judge.verdict(booking).outcome is Outcome.KEEP
+            for booking in bookings(block)
+            if booking.allocation.owner is not Owner.WINDOWS
+        )
+        return "" if kept else TOMBSTONE
+    if any(allocation.owner is not Owner.WINDOWS for allocation in block.allocations):
+        return ""
+    if not block.affinity:
+        return "" if block.allocations else "no-affinity"
+    if not block.host:
+        return ""
+    node = judge.view.node(block.host)
+    if node is None:
+        return WINDOWS_NODE_GONE if block.allocations else NODE_GONE
+    if block.allocations or node.unreadable:
+        return ""
+    if pool is None:
+        return "" if any(p.unreadable for p in judge.view.pools()) else "pool-deleted"
+    if pool.disabled:
+        return "pool-disabled"
+    spare = not node.migrating_from_flannel and _keeps_another(judge, block, pool)
+    return "spare" if spare else ""
+
+
+def _keeps_another(judge: Judge, block: Block, pool: Pool) -> bool:
+    """Of a node's blocks that are all empty, the lowest stays."""
+    mine = block.span
+    for other in judge.blocks(judge.view.blocks_with_node(block.host)):
+        span = other.span
+        if other.name == block.name or other.host != block.host or other.problem or other.deleted:
+            continue
+        in_pool = span and pool.span and pool.span.covers(span)
+        if in_pool and (other.allocations or (span and mine and span < mine)):
+            return True
+    return False
+
+
+def orphan_handle(judge: Judge, name: str) -> Finding | None:
+    handle = judge.view.handle(name)
+    if handle is None or handle.unreadable:
+        return None
+    if any(b.problem or judge.handle_bookings(b, name) for b in judge.handle_blocks(name)):
+        return None
+    return Finding(
+        kind=Kind.ORPHAN_HANDLE,
+        reason=TOMBSTONE if handle.deleted else "unused",
+        name=name,
+        handle=name,
+        block=",".join(handle.blocks),
+        pool=",".join(sorted({pool_name(judge.view, cidr) for cidr in handle.blocks})),
+        version=handle.version,
+    )
+
+
+def stale_affinity(judge: Judge, name: str) -> Finding | None:
+    affinity = judge.view.affinity(name)
+    if affinity is None or affinity.unreadable:
+        return None
+    block = judge.block(block_name(affinity.cidr))
+    reason = why_affinity_is_stale(affinity.node, block)
+    if affinity.deleted and not (block and block.problem):
+        reason = TOMBSTONE
+    if not reason:
+        return None
+    return Finding(
+        kind=Kind.STALE_AFFINITY,
+        reason=reason,
+        name=name,
+        node=affinity.node,
+        block=affinity.cidr,
+        pool=pool_name(judge.view, affinity.cidr),
+        version=affinity.version,
+    )
+
+
+def why_affinity_is_stale(node: str, block: Block | None) -> str:
+    if block is None:
+        return "block-missing"
+    if block.problem:
+        return ""
+    if not block.affinity:
+        return "block-unaffine"
+    # By name alone: schemas before 3.30 drop an affinity's type.
+    return "" if block.affinity.partition(":")[2] == node else "other-owner"

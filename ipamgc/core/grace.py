@@ -1,0 +1,137 @@
+"""How long garbage waits, and the ledger that times it.
+
+All times are monotonic seconds, but for `wall`.
+"""
+
+import math
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from ipamgc.core.findings import GARBAGE, Finding, Key, Kind
+from ipamgc.core.garbage import NODE_GONE, TOMBSTONE, WINDOWS_NODE_GONE
+from ipamgc.core.verdicts import ACCUSING_REASONS, may_be_static_pod
+
+# A CNI ADD can be in flight for two minutes, and looks like garbage meanwhile.
+IN_FLIGHT_FLOOR = 180.0
+# A VM that is restarted or re-created has neither object for a while.
+VM_FLOOR = 300.0
+NEVER = math.inf
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    """Grace periods in seconds; NEVER turns that collection off."""
+
+    leak: float
+    deleted_node: float
+    orphan: float
+    unsafe_short_grace: bool = False
+    cooldown: float = 0
+    pools: frozenset[str] = frozenset()
+
+    def floor(self, finding: Finding) -> float:
+        if finding.reason == "vm-gone":
+            return VM_FLOOR
+        in_flight = finding.reason in ACCUSING_REASONS or _is_orphan(finding)
+        return IN_FLIGHT_FLOOR if in_flight and not self.unsafe_short_grace else 0.0
+
+    def covers(self, finding: Finding) -> bool:
+        return not self.pools or self.pools.issuperset(finding.pool.split(","))
+
+    def due_at(self, finding: Finding, *, since: float, node_gone_since: float) -> float:
+        if not self.covers(finding):
+            return NEVER
+        if _is_orphan(finding):
+            due = since + self.orphan
+        elif finding.reason == WINDOWS_NODE_GONE:
+            due = node_gone_since + self.deleted_node
+        elif finding.reason == NODE_GONE and self.deleted_node == NEVER:
+            due = NEVER
+        else:
+            due = since + self.leak
+            outlives_node = finding.reason == "vm-gone" or may_be_static_pod(
+                finding.pod, finding.node
+            )
+            if finding.node_gone and not outlives_node:
+                due = min(due, node_gone_since + self.deleted_node)
+        return max(due, since + self.floor(finding))
+
+
+def _is_orphan(finding: Finding) -> bool:
+    return finding.kind in (Kind.ORPHAN_HANDLE, Kind.STALE_AFFINITY) or finding.reason == TOMBSTONE
+
+
+class Entry(Struct, gc=False):
+    finding: Finding
+    since: float
+    # Dry-run has logged its decision on this garbage.
+    rehearsed: bool = False
+
+
+class Ledger:
+    """Every current finding and its first sighting, grouped by the scope that found it."""
+
+    def __init__(self) -> None:
+        self._scopes: dict[Hashable, dict[Key, Entry]] = {}
+        self._node_gone_since: dict[str, float] = {}
+
+    def __iter__(self) -> Iterator[Entry]:
+        return iter([entry for scope in self._scopes.values() for entry in scope.values()])
+
+    def __len__(self) -> int:
+        return sum(map(len, self._scopes.values()))
+
+    def scopes(self) -> list[Hashable]:
+        return list(self._scopes)
+
+    def entries(self, scope: Hashable) -> list[Entry]:
+        return list(self._scopes.get(scope, {}).values())
+
+    def record(self, scope: Hashable, findings: Iterable[Finding], now: float) -> None:
+        """Replace a scope's findings. Garbage seen without a break keeps its clock."""
+        before = self._scopes.pop(scope, {})
+        entries: dict[Key, Entry] = {}
+        for finding in findings:
+            entry = before.get(finding.key)
+            if entry is None or not entry.finding.is_same_garbage(finding):
+                entry = Entry(finding, now)
+            entry.finding = finding
+            entries[finding.key] = entry
+            if finding.node_gone:
+                self.node_went(finding.node, now)
+        if entries:
+            self._scopes[scope] = entries
+
+    def entry(self, scope: Hashable, finding: Finding) -> Entry | None:
+        entry = self._scopes.get(scope, {}).get(finding.key)
+        return entry if entry and entry.finding.is_same_garbage(finding) else None
+
+    def forget(self, scope: Hashable, finding: Finding) -> None:
+        entries = self._scopes.get(scope, {})
+        entries.pop(finding.key, None)
+        if not entries:
+            self._scopes.pop(scope, None)
+
+    def gone_nodes(self) -> list[str]:
+        return list(self._node_gone_since)
+
+    def node_went(self, node: str, now: float) -> None:
+        self._node_gone_since.setdefault(node, now)
+
+    def forget_node(self, node: str) -> None:
+        self._node_gone_since.pop(node, None)
+
+    def due_at(self, entry: Entry, policy: Policy, *, now: float, wall: float) -> float:
+        finding = entry.finding
+        if finding.kind not in GARBAGE:
+            return NEVER
+        if finding.kind is Kind.COOLING_ADDRESS:
+            if finding.released_at is None or not policy.covers(finding):
+                return NEVER
+            # releasedAt is cut to whole seconds; the extra one keeps us from being early.
+            left = finding.released_at + 1 + policy.cooldown - wall
+            return max(entry.since, now + left)
+        gone_since = self._node_gone_since.get(finding.node, now)
+        return policy.due_at(finding, since=entry.since, node_gone_since=gone_since)

@@ -1,0 +1,66 @@
+"""The rules and findings in words, for the people who must act on them."""
+
+from ipamgc.core.findings import Finding, Kind
+from ipamgc.core.verdicts import Verdict
+
+_VERDICTS = {
+    "invalid-block": "its block is malformed or overlaps another, so nothing in it is trusted",
+    "in-use": "a pod or Node claims the address",
+    "cooldown": "it was released, and is waiting out Calico's cooldown",
+    "tunnel": "it is a tunnel address, and its Node exists or still has addresses that are kept",
+    "node-gone": "it is the tunnel address of a Node that is gone",
+    "vm": "it belongs to a KubeVirt VM that is not proven gone",
+    "vm-gone": "its VM and VMI are both gone",
+    "load-balancer": "it belongs to a LoadBalancer Service",
+    "windows-reservation": "it is reserved for a Windows node",
+    "unknown-owner": "it names no owner that can be looked up",
+    "maybe-static-pod": "its pod is missing, but may be a static pod running without a mirror",
+    "pod-gone": "its pod no longer exists",
+    "pod-finished": "its pod has finished",
+    "address-replaced": "its pod now uses another sandbox's address, or the host network",
+    "unconfirmed": "its pod exists, and nothing shows that the pod has left this sandbox",
+    "pod-recreated": "it was booked for an earlier pod of the same name",
+    "sandbox-superseded": "its pod has since been given an address in a newer sandbox",
+    "awaiting-address": "its pod exists and has not reported an address yet",
+    "handle-in-use": "another address of the same handle is kept",
+}
+_RELEASE = "Free them with `ipamgc release`, or let the controller do it."
+_SLOW_RELEASE = "Free them with `ipamgc release --grace 3m`, or let the controller do it."
+_ADVICE = {
+    "pod-gone": f"Their pods no longer exist. {_RELEASE}",
+    "pod-finished": f"Their pods have finished. {_RELEASE}",
+    "vm-gone": "Their VMs are gone. Free them with `ipamgc release --grace 5m`.",
+    "address-replaced": f"Their pods now use other addresses. {_SLOW_RELEASE}",
+    "pod-recreated": f"They were booked for earlier pods of the same name. {_SLOW_RELEASE}",
+    "sandbox-superseded": "The pod takes a new address at each failed start: see why with "
+    f"`kubectl describe pod`. {_SLOW_RELEASE}",
+    "no-free-block": "New nodes can only borrow, or fail under strictAffinity. Release empty "
+    "blocks, or add an IPPool with a smaller block size.",
+    "no-free-address": "No pod can get an address here. Release any leaks, or add an IPPool.",
+}
+_KIND_ADVICE = {
+    Kind.LEAKED_ADDRESS: f"Their Nodes are gone. {_RELEASE}",
+    Kind.EMPTY_BLOCK: f"No other node can claim these. {_RELEASE}",
+    Kind.ORPHAN_HANDLE: f"They hold no address, only space in etcd. {_SLOW_RELEASE}",
+    Kind.STALE_AFFINITY: f"They claim blocks that their nodes do not have. {_SLOW_RELEASE}",
+    Kind.INVALID_BLOCK: "ipamgc never writes these. Save a copy, then repair them by hand.",
+    Kind.UNALLOCATED_ADDRESS: "Calico may give these to a second pod. Restart the pods that use "
+    "them, so that they get booked addresses.",
+    Kind.DUPLICATE_ADDRESS: "Traffic may reach the wrong pod. Restart all but one of each set.",
+    Kind.MISSING_HANDLE: "These will leak when their pods end, and ipamgc will free them then.",
+    Kind.NODE_MISMATCH: "Traffic may be routed to the wrong node. Restart these pods.",
+    Kind.BLOCK_LIMIT: "At the limit, a node with full blocks starts no pods. Release its leaks, or "
+    "raise maxBlocksPerHost in Calico's IPAM configuration.",
+}
+
+
+def why(verdict: Verdict) -> str:
+    if verdict.rule == 9:
+        return "it is booked under the sandbox that its pod is running in"
+    return _VERDICTS[verdict.reason]
+
+
+def advice(finding: Finding) -> str:
+    if finding.reason == "tombstone":
+        return f"Calico began to delete these and did not finish. {_SLOW_RELEASE}"
+    return _ADVICE.get(finding.reason) or _KIND_ADVICE[finding.kind]
