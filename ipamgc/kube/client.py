@@ -1,0 +1,236 @@
+"""One API client, on kubernetes-asyncio's transport.
+
+Every request has a timeout and a size limit, and every status but 2xx raises. Nothing is retried
+here but a 401: callers know better whether to try again.
+"""
+
+import asyncio
+import ssl
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import aiohttp
+import msgspec
+from kubernetes_asyncio.client.rest import RESTClientObject
+
+from ipamgc import __version__
+from ipamgc.kube.credentials import Credentials
+from ipamgc.kube.errors import ApiError, ReplyTooLargeError, SetupError
+from ipamgc.kube.pacing import Backoff, monotonic
+from ipamgc.kube.resources import Resource
+from ipamgc.kube.wire import JSON, MAX_REPLY_BYTES, PROTOBUF, status_error
+
+Body = dict[str, Any]
+
+USER_AGENT = f"ipamgc/{__version__}"
+REQUEST_TIMEOUT_SECONDS = 15.0
+# Requests in flight, besides watches and the Lease.
+CONCURRENCY = 8
+_LONGEST_RETRY_AFTER_SECONDS = 300
+_OVERLOADED = (429, 503, 504)
+_METHODS = {"create": "POST", "update": "PUT", "patch": "PATCH", "delete": "DELETE"}
+
+
+class Reply(NamedTuple):
+    body: bytes
+    protobuf: bool
+
+
+class Client:
+    def __init__(self, credentials: Credentials, *, compress: bool = False) -> None:
+        """`compress` saves bandwidth far from the cluster, and costs CPU at both ends."""
+        self.credentials = credentials
+        self.requests: Counter[tuple[str, str]] = Counter()
+        self._encoding = "gzip" if compress else "identity"
+        self._transports: dict[str | None, Any] = {}
+        self._slots = asyncio.Semaphore(CONCURRENCY)
+        self._overload = Backoff(0.25, 15)
+        self._quiet_until = 0.0
+
+    @classmethod
+    @asynccontextmanager
+    async def connect(
+        cls, kubeconfig: str | None, context: str | None, *, compress: bool = False
+    ) -> AsyncIterator["Client"]:
+        credentials = Credentials(kubeconfig, context)
+        await credentials.load()
+        client = cls(credentials, compress=compress)
+        try:
+            client._transport()
+        except (OSError, ssl.SSLError) as error:
+            raise SetupError(
+                f"Cannot load the TLS files of the kubeconfig ({error}): repair them"
+            ) from None
+        try:
+            yield client
+        finally:
+            for transport in client._transports.values():
+                await transport.close()
+
+    def _transport(self) -> Any:
+        # A rotated client certificate needs new connections; open watches end on the old ones.
+        configuration = self.credentials.configuration
+        if configuration.cert_file not in self._transports:
+            self._transports[configuration.cert_file] = RESTClientObject(configuration)
+        return self._transports[configuration.cert_file]
+
+    def session(self) -> aiohttp.ClientSession:
+        """For a library that makes its own requests: our connections, credentials and manners."""
+
+        async def sign(
+            request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+        ) -> aiohttp.ClientResponse:
+            await self._wait_out_overload()
+            request.headers.update(await self.credentials.headers())
+            request.server_hostname = self.credentials.configuration.tls_server_name
+            response = await send(request)
+            reads = "watch" if "watch" in request.url.query else "get"
+            verb = "create" if request.method == "POST" else reads
+            self.requests[verb, str(response.status)] += 1
+            if response.status == 401:
+                self.credentials.rejected()
+            return response
+
+        return aiohttp.ClientSession(
+            connector=self._transport().pool_manager.connector,
+            connector_owner=False,
+            headers={"User-Agent": USER_AGENT},
+            proxy=self.credentials.configuration.proxy,
+            middlewares=(sign,),
+        )
+
+    async def _wait_out_overload(self) -> None:
+        while (pause := self._quiet_until - monotonic()) > 0:  # noqa: ASYNC110
+            await asyncio.sleep(pause)
+
+    @asynccontextmanager
+    async def open(
+        self,
+        verb: str,
+        path: str,
+        *,
+        query: Mapping[str, str | int] | None = None,
+        body: Body | None = None,
+        protobuf: bool = False,
+        timeout: float = REQUEST_TIMEOUT_SECONDS,
+        urgent: bool = False,
+        before_send: Callable[[], None] | None = None,
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """A 2xx response, its body unread.
+
+        An urgent request waits for no other. `before_send` runs after all waiting, and may raise.
+        """
+        what = f"{verb} {path}"
+        headers = {
+            "Accept": f"{PROTOBUF},{JSON}" if protobuf else JSON,
+            "Accept-Encoding": self._encoding,
+            "Content-Type": "application/merge-patch+json" if verb == "patch" else JSON,
+            "User-Agent": USER_AGENT,
+        }
+        async with nullcontext() if urgent or verb == "watch" else self._slots:
+            if not urgent:
+                await self._wait_out_overload()
+            response = None
+            try:
+                identity = await self.credentials.headers()
+                async with asyncio.timeout(timeout):
+                    for retried in (False, True):
+                        if before_send:
+                            before_send()
+                        response = await self._transport().request(
+                            _METHODS.get(verb, "GET"),
+                            self.credentials.host + path,
+                            query_params=query,
+                            headers=headers | identity,
+                            body=body,
+                            _preload_content=False,
+                        )
+                        self.requests[verb, str(response.status)] += 1
+                        if 200 <= response.status < 300:
+                            break
+                        error = await self._refusal(what, response)
+                        if error.code != 401 or retried:
+                            raise error
+                        self.credentials.rejected()
+                        refused, identity = identity, await self.credentials.headers()
+                        if identity == refused:
+                            raise error
+                    assert response is not None
+                    self._overload.reset()
+                    yield response
+            except (TimeoutError, aiohttp.ClientError, OSError) as error:
+                if response is None:
+                    self.requests[verb, "error"] += 1
+                cause = str(error) or f"no answer within {timeout:g}s"
+                raise ApiError(f"{what}: {cause}") from None
+            finally:
+                if response is not None:
+                    response.release()
+
+    async def _refusal(self, what: str, response: aiohttp.ClientResponse) -> ApiError:
+        asked = response.headers.get("Retry-After", "")
+        retry_after = min(int(asked), _LONGEST_RETRY_AFTER_SECONDS) if asked.isdecimal() else 0
+        if retry_after or response.status in _OVERLOADED:
+            pause = max(retry_after, self._overload.next_delay())
+            self._quiet_until = max(self._quiet_until, monotonic() + pause)
+        return status_error(what, response.status, await _read(response), retry_after)
+
+    async def request(self, verb: str, path: str, **options: Any) -> Reply:
+        async with self.open(verb, path, **options) as response:
+            return Reply(await _read(response), response.content_type == PROTOBUF)
+
+    async def json(self, verb: str, path: str, **options: Any) -> Body:
+        reply = await self.request(verb, path, **options)
+        try:
+            body = msgspec.json.decode(reply.body, type=Body)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise ApiError(f"{verb} {path}: unreadable reply: {error}") from None
+        if body.get("kind") == "Status" and body.get("status") != "Success":
+            raise ApiError(f"{verb} {path}: the reply is an error: {body.get('message')}")
+        return body
+
+    async def get(self, resource: Resource, key: str, **options: Any) -> Body | None:
+        """A fresh read. None only for a 404 whose Status names this very object."""
+        name = key.rpartition("/")[2]
+        try:
+            body = await self.json("get", resource.path(key), **options)
+        except ApiError as error:
+            details = error.status.get("details")
+            if (
+                error.code == 404
+                and error.status.get("reason") == "NotFound"
+                and isinstance(details, dict)
+                and (details.get("name"), details.get("kind")) == (name, resource.plural)
+            ):
+                return None
+            raise
+        metadata = body.get("metadata")
+        found = metadata.get("name") if isinstance(metadata, dict) else None
+        if (body.get("kind"), found) != (resource.kind, name):
+            raise ApiError(f"get {resource.path(key)}: the reply is not that {resource.kind}")
+        return body
+
+    async def served(self, resource: Resource) -> set[str]:
+        """The plurals that the resource's group and version serve."""
+        try:
+            body = await self.json("get", resource.root)
+        except ApiError as error:
+            if error.code == 404:
+                return set()
+            raise
+        if body.get("kind") != "APIResourceList":
+            raise ApiError(f"get {resource.root}: the reply is not an APIResourceList")
+        return {entry["name"] for entry in body.get("resources") or ()}
+
+
+async def _read(response: aiohttp.ClientResponse) -> bytes:
+    chunks, size = [], 0
+    async for chunk in response.content.iter_any():
+        chunks.append(chunk)
+        size += len(chunk)
+        if size > MAX_REPLY_BYTES:
+            response.close()
+            raise ReplyTooLargeError(f"a reply is over {MAX_REPLY_BYTES >> 20} MiB")
+    return b"".join(chunks)

@@ -1,0 +1,110 @@
+"""Paged lists, decoded straight into a sink. No more than one page is ever held."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
+
+import structlog
+
+from ipamgc.kube.client import Client
+from ipamgc.kube.errors import ApiError, ReplyTooLargeError
+from ipamgc.kube.pacing import Backoff, Breather
+from ipamgc.kube.resources import Resource
+from ipamgc.kube.wire import Page, Raw, read_page
+
+log = structlog.get_logger()
+
+R = TypeVar("R")
+R_contra = TypeVar("R_contra", contravariant=True)
+
+LIST_TIMEOUT_SECONDS = 60.0
+# Pages are sized by bytes: a pod may be 2 KB or 200, and a block 1 KB or 1,000.
+_PAGE_BYTES = 2 << 20
+_FIRST_PAGE_ITEMS = 50
+_MOST_PAGE_ITEMS = 2000
+_TRIES_A_PAGE = 3
+
+
+class Sink(Protocol[R_contra]):
+    def begin_generation(self) -> None: ...
+
+    def put(self, record: R_contra) -> None: ...
+
+    def discard(self, record: R_contra) -> None: ...
+
+    def sweep(self) -> Iterable[object]:
+        """Drop what was not put in this generation, a little for each step of the iterator."""
+
+
+@dataclass(frozen=True)
+class Feed(Generic[R]):
+    """A resource, how to decode it and where it goes. A decoder raises ValueError to give up."""
+
+    resource: Resource
+    sink: Sink[R]
+    from_json: Callable[[Raw], R]
+    from_protobuf: Callable[[Raw], R] | None = None
+
+    def decode(self, raw: Raw, *, protobuf: bool) -> R:
+        try:
+            return (self.from_protobuf if protobuf and self.from_protobuf else self.from_json)(raw)
+        except ValueError as error:
+            raise ApiError(f"one of the {self.resource.plural} has no name: {error}") from None
+
+    async def page(self, client: Client, **query: str | int) -> tuple[Page, bool, int]:
+        """A page, whether it is protobuf, and its size in bytes."""
+        reply = await client.request(
+            "list",
+            self.resource.collection(),
+            query=query,
+            protobuf=self.from_protobuf is not None,
+            timeout=LIST_TIMEOUT_SECONDS,
+        )
+        page = read_page(reply.body, protobuf=reply.protobuf, kind=self.resource.kind)
+        return page, reply.protobuf, len(reply.body)
+
+
+async def list_all(
+    client: Client, feed: Feed[R], progress: Callable[[int], None] = lambda count: None
+) -> str:
+    """Make the sink equal to the cluster, and return the list's resourceVersion.
+
+    The sink is updated in place, so it is incomplete until this returns.
+    """
+    feed.sink.begin_generation()
+    backoff, breather = Backoff(), Breather()
+    token, limit, failures, count = "", _FIRST_PAGE_ITEMS, 0, 0
+    while True:
+        try:
+            position = {"continue": token} if token else {}
+            page, protobuf, size = await feed.page(client, limit=limit, **position)
+        except ApiError as error:
+            if isinstance(error, ReplyTooLargeError) and limit > 1:
+                limit = max(1, limit // 8)
+                continue
+            failures += 1
+            expired = error.code == 410 and token
+            if failures >= _TRIES_A_PAGE or not (expired or error.is_transient):
+                raise
+            log.info("retrying a list", resource=feed.resource.plural, error=str(error))
+            if expired:
+                token, count = "", 0
+                feed.sink.begin_generation()
+            await asyncio.sleep(backoff.next_delay())
+            continue
+        for raw in page.items:
+            feed.sink.put(feed.decode(raw, protobuf=protobuf))
+            await breather.breathe()
+        count += len(page.items)
+        progress(count)
+        # A first page does not clear the count, or an expiring token could loop for ever.
+        failures = 0 if token else failures
+        limit = max(1, min(_MOST_PAGE_ITEMS, _PAGE_BYTES * len(page.items) // size))
+        version, token = page.version, page.next
+        del page
+        if not token:
+            break
+    for _ in feed.sink.sweep():
+        await breather.breathe()
+    return version

@@ -1,0 +1,58 @@
+"""API resources and their URLs."""
+
+from dataclasses import dataclass
+from urllib.parse import quote
+
+from ipamgc.kube.errors import ApiError
+
+
+def is_possible_name(name: str) -> bool:
+    """No object can have any other name, and a URL that held one might address something else."""
+    return name not in ("", ".", "..") and "/" not in name and "%" not in name
+
+
+@dataclass(frozen=True)
+class Resource:
+    group: str
+    version: str
+    plural: str
+    kind: str
+    namespaced: bool = False
+
+    @property
+    def api_version(self) -> str:
+        return f"{self.group}/{self.version}" if self.group else self.version
+
+    @property
+    def qualified(self) -> str:
+        return f"{self.plural}.{self.group}" if self.group else self.plural
+
+    @property
+    def root(self) -> str:
+        return f"/apis/{self.api_version}" if self.group else f"/api/{self.version}"
+
+    def collection(self, namespace: str | None = None) -> str:
+        scope = "" if namespace is None else f"/namespaces/{_segment(namespace)}"
+        return f"{self.root}{scope}/{self.plural}"
+
+    def path(self, key: str) -> str:
+        """`key` is a name, or namespace/name for a namespaced resource."""
+        if not self.namespaced:
+            return f"{self.collection()}/{_segment(key)}"
+        namespace, _, name = key.partition("/")
+        return f"{self.collection(namespace)}/{_segment(name)}"
+
+
+def _segment(name: str) -> str:
+    if not is_possible_name(name):
+        raise ApiError(f"{name!r} cannot be the name of an object", code=400)
+    return quote(name, safe="")
+
+
+PODS = Resource("", "v1", "pods", "Pod", namespaced=True)
+NODES = Resource("", "v1", "nodes", "Node")
+EVENTS = Resource("", "v1", "events", "Event", namespaced=True)
+LEASES = Resource("coordination.k8s.io", "v1", "leases", "Lease", namespaced=True)
+ACCESS_REVIEWS = Resource(
+    "authorization.k8s.io", "v1", "selfsubjectaccessreviews", "SelfSubjectAccessReview"
+)

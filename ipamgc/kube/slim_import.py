@@ -1,0 +1,51 @@
+"""Import kubernetes-asyncio's transport without its generated APIs and models.
+
+Its packages import every model up front, which takes more memory than our cache of 100,000 pods.
+Here each package's __init__ runs only if someone asks for a name that needs it, so other users
+of the library in this process see no difference.
+"""
+
+import importlib
+import importlib.util
+import sys
+from typing import Any
+
+_ROOT = "kubernetes_asyncio"
+# The names that the library's own config loader and kopf import from kubernetes_asyncio.client.
+_HOMES = {
+    "ApiClient": "api_client",
+    "Configuration": "configuration",
+    "V1ObjectMeta": "models.v1_object_meta",
+    "V1OwnerReference": "models.v1_owner_reference",
+}
+
+
+def defer_generated_code() -> None:
+    if _ROOT not in sys.modules:
+        _defer(_ROOT, {})
+        _defer(f"{_ROOT}.client", _HOMES)
+        _defer(f"{_ROOT}.client.models", {})
+
+
+def _defer(package: str, homes: dict[str, str]) -> None:
+    spec = importlib.util.find_spec(package)
+    if spec is None or spec.loader is None:
+        raise ImportError(f"{package} is not installed")
+    module, loader = importlib.util.module_from_spec(spec), spec.loader
+
+    def on_missing(name: str) -> Any:
+        if name in homes:
+            return getattr(importlib.import_module(f"{package}.{homes[name]}"), name)
+        if name.startswith("_") and name not in ("__all__", "__version__"):
+            raise AttributeError(name)
+        if name.islower() and importlib.util.find_spec(f"{package}.{name}"):
+            return importlib.import_module(f"{package}.{name}")
+        del vars(module)["__getattr__"]
+        loader.exec_module(module)
+        return getattr(module, name)
+
+    vars(module)["__getattr__"] = on_missing
+    sys.modules[package] = module
+    parent, _, child = package.rpartition(".")
+    if parent:
+        setattr(sys.modules[parent], child, module)

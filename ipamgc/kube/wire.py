@@ -1,0 +1,173 @@
+"""The envelopes of lists, watch events and errors, in JSON and in Kubernetes protobuf.
+
+Objects stay raw bytes here. Anything that is not plainly the expected envelope is an error, so
+that no error page or cut-off body can pass for an empty list.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+from google.protobuf.message import DecodeError
+
+from ipamgc.kube.errors import ApiError, ReplyTooLargeError
+from ipamgc.protobuf import declare
+
+JSON = "application/json"
+PROTOBUF = "application/vnd.kubernetes.protobuf"
+
+# etcd stores at most a few MiB an object, and the API server accepts 3 MiB.
+MAX_EVENT_BYTES = 16 << 20
+# A larger page is asked for again with fewer items.
+MAX_REPLY_BYTES = 64 << 20
+
+Raw = bytes | msgspec.Raw
+
+_MAGIC = b"k8s\0"
+_PB = declare(
+    "envelope",
+    TypeMeta={"kind": (2, "string")},
+    Unknown={"type": (1, "TypeMeta"), "raw": (2, "bytes")},
+    ListMeta={"version": (2, "string"), "next": (3, "string")},
+    List={"metadata": (1, "ListMeta"), "items": (2, "[]bytes")},
+    ObjectMeta={"version": (6, "string")},
+    Object={"metadata": (1, "ObjectMeta")},
+    Extension={"raw": (1, "bytes")},
+    Event={"type": (1, "string"), "object": (2, "Extension")},
+    Status={"message": (3, "string"), "reason": (4, "string"), "code": (6, "int")},
+)
+_UNDECODABLE = (msgspec.DecodeError, DecodeError, UnicodeError, RecursionError)
+
+
+class Page(NamedTuple):
+    version: str
+    next: str
+    items: Sequence[Raw]
+
+
+class Event(NamedTuple):
+    type: str
+    version: str
+    raw: Raw
+
+
+class _Meta(msgspec.Struct):
+    resourceVersion: str = ""
+    next: str = msgspec.field(default="", name="continue")
+
+
+class _Object(msgspec.Struct):
+    kind: str = ""
+    metadata: _Meta = msgspec.field(default_factory=_Meta)
+
+
+class _List(msgspec.Struct):
+    kind: str
+    metadata: _Meta
+    items: list[msgspec.Raw] | None
+
+
+class _Event(msgspec.Struct):
+    type: str
+    object: msgspec.Raw
+
+
+_decode_object = msgspec.json.Decoder(_Object).decode
+_decode_list = msgspec.json.Decoder(_List).decode
+_decode_event = msgspec.json.Decoder(_Event).decode
+
+
+def _unwrap(body: bytes) -> tuple[str, bytes]:
+    if not body.startswith(_MAGIC):
+        raise DecodeError("no Kubernetes prefix")
+    unknown = _PB["Unknown"].FromString(memoryview(body)[len(_MAGIC) :])
+    return unknown.type.kind, unknown.raw
+
+
+def read_page(body: bytes, *, protobuf: bool, kind: str) -> Page:
+    try:
+        if protobuf:
+            found, raw = _unwrap(body)
+            message = _PB["List"].FromString(raw)
+            page = Page(message.metadata.version, message.metadata.next, message.items)
+        else:
+            listed = _decode_list(body)
+            found = listed.kind
+            page = Page(listed.metadata.resourceVersion, listed.metadata.next, listed.items or ())
+    except _UNDECODABLE as error:
+        raise ApiError(f"the reply is not a {kind}List: {error}") from None
+    if found != f"{kind}List" or not page.version:
+        raise ApiError(f"the reply is not a {kind}List")
+    return page
+
+
+def read_event(frame: bytes, *, protobuf: bool, kind: str) -> Event:
+    """Raise the Status of an ERROR event."""
+    try:
+        if protobuf:
+            message = _PB["Event"].FromString(frame)
+            if message.type == "ERROR":
+                raise status_error("watch", 0, message.object.raw)
+            found, raw = _unwrap(message.object.raw)
+            event = Event(message.type, _PB["Object"].FromString(raw).metadata.version, raw)
+        else:
+            decoded = _decode_event(frame)
+            if decoded.type == "ERROR":
+                raise status_error("watch", 0, bytes(decoded.object))
+            header = _decode_object(decoded.object)
+            found = header.kind
+            event = Event(decoded.type, header.metadata.resourceVersion, decoded.object)
+    except _UNDECODABLE as error:
+        raise ApiError(f"unreadable {kind} watch event: {error}") from None
+    known = event.type in ("ADDED", "MODIFIED", "DELETED", "BOOKMARK")
+    if not known or found != kind or not event.version:
+        raise ApiError(f"unexpected event in the {kind} watch")
+    return event
+
+
+def status_error(what: str, code: int, body: bytes, retry_after: float = 0) -> ApiError:
+    status: Any
+    try:
+        if body.startswith(_MAGIC):
+            message = _PB["Status"].FromString(_unwrap(body)[1])
+            status = {"message": message.message, "reason": message.reason, "code": message.code}
+        else:
+            status = msgspec.json.decode(body)
+    except _UNDECODABLE:
+        status = None
+    if not isinstance(status, dict):
+        status = {"message": body[:200].decode(errors="replace")}
+    if not code and isinstance(status.get("code"), int):
+        code = status["code"]
+    text = " ".join(str(status.get("message", "")).split())[:500]
+    return ApiError(f"{what}: {code} {text}", code=code, status=status, retry_after=retry_after)
+
+
+class Framer:
+    """Cuts a watch stream into events: lines of JSON, or length-prefixed protobuf."""
+
+    def __init__(self, *, protobuf: bool) -> None:
+        self._protobuf = protobuf
+        self._buffer = bytearray()
+
+    @property
+    def mid_event(self) -> bool:
+        return bool(self._buffer)
+
+    def feed(self, chunk: bytes) -> Iterator[bytes]:
+        buffer = self._buffer
+        buffer += chunk
+        while buffer:
+            if self._protobuf:
+                start, size = 4, int.from_bytes(buffer[:4]) if len(buffer) >= 4 else 0
+                end = start + size
+            else:
+                start, end = 0, buffer.find(b"\n") + 1 or len(buffer) + 1
+            if end > MAX_EVENT_BYTES:
+                raise ReplyTooLargeError(f"a watch event is over {MAX_EVENT_BYTES >> 20} MiB")
+            if end > len(buffer):
+                return
+            frame = bytes(buffer[start:end])
+            del buffer[:end]
+            if not frame.isspace():
+                yield frame

@@ -1,0 +1,175 @@
+"""Prometheus metrics. Most are drawn afresh for each scrape, so a series ends with its subject."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import prometheus_client as prometheus
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from ipamgc import __version__
+from ipamgc.core.capacity import PoolUse
+from ipamgc.core.findings import NO_POOL, REPORTED, Kind
+from ipamgc.core.verdicts import LEAK_REASONS
+
+Series = Mapping[Any, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PassResult:
+    finished: float
+    seconds: float
+    full_scan: bool
+    kinds: Counter[Kind]
+    # By pool, reason and node.
+    leaks: Counter[tuple[str, str, str]]
+    # Monotonic, and infinite if there is none.
+    first_leak_seen: float
+    first_leak_due: float
+    uses: Sequence[PoolUse]
+
+
+@dataclass(kw_only=True)
+class Readings:
+    """A copy of the controller's state, safe to render in another thread."""
+
+    now: float
+    result: PassResult | None
+    dry_run: bool
+    leader: bool
+    breaker_open: bool
+    gates_open: bool
+    config_valid: bool
+    memory_limit: int
+    released: Series
+    released_by_node: Series
+    collected: Series
+    rehearsed: Series
+    writes: Series
+    spared: int
+    requests: Series
+    relists: Series
+    cached: Series = field(default_factory=dict)
+    unreadable: Series = field(default_factory=dict)
+
+
+class SyncMetrics:
+    """The metrics that accumulate, with those of the process."""
+
+    def __init__(self) -> None:
+        prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = registry = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=registry)
+        prometheus.GCCollector(registry=registry)
+        self.triggers = prometheus.Counter(
+            "ipamgc_sync_triggers", "Changes that asked for a pass.", registry=registry
+        )
+        self._passes = prometheus.Counter("ipamgc_sync_passes", "Passes run.", registry=registry)
+        self._duration = prometheus.Histogram(
+            "ipamgc_sync_duration_seconds",
+            "Time that a pass took, writes included.",
+            buckets=(0.01, 0.05, 0.25, 1, 5, 15, 60),
+            registry=registry,
+        )
+        self._last_pass = prometheus.Gauge(
+            "ipamgc_last_successful_sync_timestamp_seconds",
+            "When a pass over a complete view last ended.",
+            registry=registry,
+        )
+        self.loop_lag = prometheus.Histogram(
+            "ipamgc_event_loop_lag_seconds",
+            "How late a timer fired.",
+            buckets=(0.01, 0.05, 0.1, 0.25, 1),
+            registry=registry,
+        )
+
+    def passed(self, result: PassResult) -> None:
+        self._passes.inc()
+        self._duration.observe(result.seconds)
+        self._last_pass.set(result.finished)
+
+
+def family(
+    name: str, description: str, series: Series | float, labels: Sequence[str] = ()
+) -> Metric:
+    """A counter if the name ends in _total, else a gauge."""
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    metric = kind(name, description, labels=labels)
+    for key, value in series.items() if isinstance(series, Mapping) else [((), series)]:
+        metric.add_metric([key] if isinstance(key, str) else key, float(value))
+    return metric
+
+
+def render(registry: prometheus.CollectorRegistry, *families: Iterable[Metric]) -> bytes:
+    class Scrape:
+        def collect(self) -> Iterator[Metric]:
+            for some in (registry.collect(), *families):
+                yield from some
+
+    return prometheus.generate_latest(Scrape())
+
+
+def controller_families(r: Readings) -> Iterator[Metric]:
+    pools = [use.pool.name for use in r.result.uses if use.pool] if r.result else []
+    # Zeros, so that increase() sees a pool's first release.
+    zeros = {(pool, reason): 0 for pool in pools for reason in LEAK_REASONS}
+    rows: list[tuple[str, str, Series | float, str]] = [
+        ("build_info", "The running version.", {__version__: 1}, "version"),
+        ("dry_run", "1 in dry-run.", r.dry_run, ""),
+        ("leader", "1 if this replica holds the Lease, or needs none.", r.leader, ""),
+        ("breaker_open", "1 while the breaker holds releases.", r.breaker_open, ""),
+        ("gates_open", "1 if nothing but dry-run stops this replica writing.", r.gates_open, ""),
+        ("config_valid", "1 if the IPAMGCConfig is valid.", r.config_valid, ""),
+        ("memory_limit_bytes", "The container's memory limit; 0 if unknown.", r.memory_limit, ""),
+        ("released_addresses_total", "Leaks freed.", {**zeros, **r.released}, "pool reason"),
+        ("collected_objects_total", "Other garbage collected.", r.collected, "kind"),
+        ("dry_run_decisions_total", "What dry-run would have done.", r.rehearsed, "kind reason"),
+        ("spared_total", "Due garbage that a fresh read cleared.", r.spared, ""),
+        ("writes_total", "IPAM writes.", r.writes, "resource outcome"),
+        ("api_requests_total", "Requests to the API server.", r.requests, "verb code"),
+        ("relists_total", "Complete lists after the first.", r.relists, "resource"),
+        ("cached_objects", "Objects in the cache.", r.cached, "resource"),
+        ("undecodable_objects", "Cached objects that would not decode.", r.unreadable, "resource"),
+    ]
+    if result := r.result:
+        leaks = Counter(zeros)
+        for (pool, reason, _), count in result.leaks.items():
+            leaks[pool or NO_POOL, reason] += count
+        kinds = {kind.value: result.kinds[kind] for kind in REPORTED}
+        age, overdue = (max(0, r.now - t) for t in (result.first_leak_seen, result.first_leak_due))
+        rows += [
+            ("leaked_addresses", "Addresses leaked now, due or not.", leaks, "pool reason"),
+            ("findings", "Current findings.", kinds, "kind"),
+            ("oldest_leak_age_seconds", "Since the oldest leak was first seen.", age, ""),
+            (
+                "leak_overdue_seconds",
+                "The longest that a leak has outlived its grace.",
+                overdue,
+                "",
+            ),
+            *_pool_rows(result.uses),
+        ]
+    for name, description, series, labels in rows:
+        yield family(f"ipamgc_{name}", description, series, labels.split())
+
+
+def _pool_rows(uses: Sequence[PoolUse]) -> Iterator[tuple[str, str, Series, str]]:
+    pools = {use.pool.name: use for use in uses if use.pool}
+    for name, description, attribute in (
+        ("size_addresses", "Addresses in the pool.", "size"),
+        ("allocated_addresses", "Addresses allocated, leaks included.", "allocated"),
+        ("reserved_addresses", "Addresses under an IPReservation.", "reserved"),
+        ("free_addresses", "Addresses neither allocated nor reserved.", "free"),
+        ("borrowed_addresses", "Addresses used outside their block's node.", "borrowed"),
+        ("size_blocks", "Blocks that the pool can hold.", "total_blocks"),
+        ("blocks", "Blocks that exist.", "blocks"),
+        ("free_blocks", "Blocks that can still be claimed.", "free_blocks"),
+    ):
+        series = {pool: getattr(use, attribute) for pool, use in pools.items()}
+        yield f"pool_{name}", description, series, "pool"
+    disabled = {name: bool(use.pool and use.pool.disabled) for name, use in pools.items()}
+    yield "pool_disabled", "1 if Calico allocates nothing from the pool.", disabled, "pool"
+    fullest = {name: use.fullest_node for name, use in pools.items()}
+    counts = {(name, node): count for name, (node, count) in fullest.items() if node}
+    yield "pool_fullest_node_addresses", "Addresses of the fullest node.", counts, "pool node"

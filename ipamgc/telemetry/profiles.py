@@ -1,0 +1,138 @@
+"""Heap, CPU and task profiles. Each costs nothing until it is asked for."""
+
+import asyncio
+import signal
+import time
+import tracemalloc
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any, NoReturn
+
+import structlog
+
+from ipamgc.telemetry.memstats import memory_limit, resident_bytes
+from ipamgc.telemetry.pprof import Frame, Profile, Stack
+
+log = structlog.get_logger()
+
+_SAMPLE_SECONDS = 0.01
+_DEEPEST_STACK = 64
+_HEAP_FRAMES = 8
+# A snapshot takes about twice the tracer's own memory again, so this keeps a profile near 30 MiB.
+_TRACER_BUDGET_BYTES = 8 << 20
+_GUARD_SECONDS = 0.05
+
+
+def _frame(code: CodeType, line: int | None) -> Frame:
+    return Frame(f"{Path(code.co_filename).stem}.{code.co_qualname}", code.co_filename, line or 0)
+
+
+async def cpu_profile(seconds: float) -> Profile:
+    """Samples the main thread, where all our work is done, each time 10 ms of CPU are spent."""
+    stacks: Counter[tuple[tuple[CodeType, int | None], ...]] = Counter()
+    spent: Counter[tuple[tuple[CodeType, int | None], ...]] = Counter()
+    last = time.process_time_ns()
+
+    def sample(number: int, frame: FrameType | None) -> None:
+        nonlocal last
+        stack: list[tuple[CodeType, int | None]] = []
+        while frame and len(stack) < _DEEPEST_STACK:
+            stack.append((frame.f_code, frame.f_lineno))
+            frame = frame.f_back
+        # Signals merge during a long call into C, so weigh by the clock and not by the count.
+        now = time.process_time_ns()
+        stacks[tuple(stack)] += 1
+        spent[tuple(stack)] += now - last
+        last = now
+
+    signal.signal(signal.SIGPROF, sample)
+    signal.setitimer(signal.ITIMER_PROF, _SAMPLE_SECONDS, _SAMPLE_SECONDS)
+    try:
+        await asyncio.sleep(seconds)
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        # Not the default action: for a signal still on its way, that would end the process.
+        signal.signal(signal.SIGPROF, signal.SIG_IGN)
+    profile = Profile([("samples", "count"), ("cpu", "nanoseconds")], seconds=seconds)
+    for stack, count in stacks.items():
+        profile.add(tuple(_frame(*frame) for frame in stack), count, spent[stack])
+    return profile
+
+
+def task_profile() -> Profile:
+    profile = Profile([("tasks", "count")])
+    for task in asyncio.all_tasks():
+        stack = []
+        awaited: Any = task.get_coro()
+        while frame := getattr(awaited, "cr_frame", None) or getattr(awaited, "gi_frame", None):
+            stack.append(_frame(frame.f_code, frame.f_lineno))
+            awaited = getattr(awaited, "cr_await", None) or getattr(awaited, "gi_yieldfrom", None)
+        profile.add(tuple(reversed(stack)) or (Frame(task.get_name(), "", 0),), 1)
+    return profile
+
+
+def _over_budget() -> bool:
+    tracer, limit = tracemalloc.get_tracemalloc_memory(), memory_limit()
+    near_limit = limit and resident_bytes()[0] + 3 * tracer > limit * 0.9
+    return tracer > _TRACER_BUDGET_BYTES or bool(near_limit)
+
+
+async def trace_heap_from_now_on() -> NoReturn:
+    """For --trace-heap: every later heap profile then covers all the time since."""
+    tracemalloc.start(_HEAP_FRAMES)
+    while tracemalloc.is_tracing() and not _over_budget():  # noqa: ASYNC110
+        await asyncio.sleep(_GUARD_SECONDS)
+    tracemalloc.stop()
+    log.warning("heap tracing stopped: it went over its memory budget")
+    while True:
+        await asyncio.Event().wait()
+
+
+async def heap_profile(seconds: float) -> Profile:
+    """What was allocated in the window, or since --trace-heap began, and is still alive."""
+    ours, began = not tracemalloc.is_tracing(), time.monotonic()
+    profile = Profile([("inuse_objects", "count"), ("inuse_space", "bytes")])
+    if ours:
+        tracemalloc.start(_HEAP_FRAMES)
+    try:
+        while time.monotonic() < began + seconds and tracemalloc.is_tracing():
+            if _over_budget():
+                profile.comment = "cut short: tracing reached its memory budget"
+                break
+            await asyncio.sleep(_GUARD_SECONDS)
+        snapshot = tracemalloc.take_snapshot() if tracemalloc.is_tracing() else None
+    finally:
+        if ours:
+            tracemalloc.stop()
+    profile.seconds = time.monotonic() - began
+    if snapshot:
+        await asyncio.to_thread(_add_heap_samples, profile, snapshot)
+    return profile
+
+
+def _add_heap_samples(profile: Profile, snapshot: tracemalloc.Snapshot) -> None:
+    names: dict[str, dict[int, str]] = {}
+
+    def frame(traced: tracemalloc.Frame) -> Frame:
+        file = traced.filename
+        if file not in names:
+            names[file] = _function_names(file)
+        function = names[file].get(traced.lineno, "<unknown>")
+        return Frame(f"{Path(file).stem}.{function}", file, traced.lineno)
+
+    for statistic in snapshot.statistics("traceback"):
+        stack: Stack = tuple(map(frame, reversed(statistic.traceback)))
+        profile.add(stack, statistic.count, statistic.size)
+
+
+def _function_names(file: str) -> dict[int, str]:
+    """tracemalloc records only files and lines. This gives the function at each line."""
+    names: dict[int, str] = {}
+    with suppress(OSError, SyntaxError, ValueError):
+        codes = [compile(Path(file).read_bytes(), file, "exec", dont_inherit=True)]
+        for code in codes:
+            names.update((line, code.co_qualname) for _, _, line in code.co_lines() if line)
+            codes += [const for const in code.co_consts if isinstance(const, CodeType)]
+    return names
