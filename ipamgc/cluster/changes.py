@@ -1,0 +1,127 @@
+"""Which nodes, blocks and handles a change in the cache makes worth another look."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ipamgc.cluster.cache import Cache
+from ipamgc.cluster.packed import nodes_of
+from ipamgc.core.addresses import Address, block_name
+from ipamgc.core.model import Affinity, Block, Handle, Node, Pod, Record
+
+# Past this, tracking each change costs more than one full scan.
+_MOST_DIRTY = 20_000
+
+
+@dataclass
+class Dirty:
+    everything: bool = False
+    nodes: set[str] = field(default_factory=set)
+    blocks: set[str] = field(default_factory=set)
+    handles: set[str] = field(default_factory=set)
+
+
+class Changes:
+    """Listens to every table, and calls `on_change` for each change to something we keep."""
+
+    def __init__(self, cache: Cache, on_change: Callable[[], None]) -> None:
+        self._cache = cache
+        self._on_change = on_change
+        self._dirty = Dirty(everything=True)
+        self.on_node_appeared: Callable[[str], None] = lambda name: None
+        self.on_node_deleted: Callable[[str], None] = lambda name: None
+        self.on_pod_changed: Callable[[Pod, set[str]], None] = lambda pod, blocks: None
+        # In poll mode: addresses booked or freed since the pods were listed, so not yet judgeable.
+        self.newer_than_pods: set[Address | None] | None = None
+        for table in cache.tables:
+            table.listener = self._anything
+        cache.pod_table.listener = self._pod
+        cache.node_table.listener = self._node
+        cache.block_table.listener = self._block
+        cache.handle_table.listener = self._handle
+        cache.affinity_table.listener = self._affinity
+        self._loading = True
+
+    def take(self) -> Dirty:
+        dirty, self._dirty, self._loading = self._dirty, Dirty(), False
+        return dirty
+
+    def mark_everything(self) -> None:
+        self._dirty.everything = True
+        self._done()
+
+    def mark(self, kind: str, name: str) -> None:
+        (self._dirty.blocks if kind == "block" else self._dirty.handles).add(name)
+        self._done()
+
+    def _done(self) -> None:
+        dirty = self._dirty
+        if dirty.everything or len(dirty.handles) + len(dirty.blocks) > _MOST_DIRTY:
+            self._dirty = Dirty(everything=True)
+        if not self._loading:
+            self._on_change()
+
+    def _anything(self, old: Record | None, new: Record | None) -> None:
+        self.mark_everything()
+
+    def _claimed_blocks(self, *holders: Pod | Node | None) -> set[str]:
+        addresses = {address for holder in holders if holder for address in holder.claims}
+        return {name for address in addresses for name in self._cache.blocks_at(address)}
+
+    def _pod(self, old: Pod | None, new: Pod | None) -> None:
+        if self._loading:
+            return
+        pod = new or old
+        assert pod
+        blocks = {*self._cache.blocks_with_pod(pod.name), *self._claimed_blocks(old, new)}
+        if blocks:
+            self._dirty.blocks |= blocks
+            self._dirty.nodes.update(holder.node for holder in (old, new) if holder)
+            if new:
+                self.on_pod_changed(new, blocks)
+        self._done()
+
+    def _node(self, old: Node | None, new: Node | None) -> None:
+        if self._loading:
+            return
+        node = new or old
+        assert node
+        self._dirty.nodes.add(node.name)
+        self._dirty.blocks |= self._claimed_blocks(old, new)
+        if old is None:
+            self.on_node_appeared(node.name)
+        elif new is None:
+            self.on_node_deleted(node.name)
+        self._done()
+
+    def _block(self, old: Block | None, new: Block | None) -> None:
+        if self._loading and self.newer_than_pods is None:
+            return
+        versions = [block for block in (old, new) if block]
+        changed = {*(old.allocations if old else ())} ^ {*(new.allocations if new else ())}
+        if self.newer_than_pods is not None and (span := versions[0].span):
+            self.newer_than_pods.update(span.first + a.ordinal for a in changed)
+        dirty = self._dirty
+        dirty.blocks.add(versions[0].name)
+        dirty.nodes.update(a.node for a in changed)
+        dirty.nodes.update(block.host for block in versions)
+        dirty.handles.update(a.handle.lower() for a in changed if a.handle)
+        if len({(block.cidr, block.problem) for block in versions}) > 1 or len(versions) == 1:
+            for block in versions:
+                dirty.nodes |= nodes_of(block)
+                dirty.handles |= block.handle_names
+                if span := block.span:
+                    dirty.blocks.update(self._cache.block_table.overlapping(span))
+        self._done()
+
+    def _handle(self, old: Handle | None, new: Handle | None) -> None:
+        if self._loading:
+            return
+        handle = new or old
+        assert handle
+        self._dirty.handles.add(handle.name)
+        self._dirty.blocks.update(self._cache.blocks_with_handle(handle.name))
+        self._done()
+
+    def _affinity(self, old: Affinity | None, new: Affinity | None) -> None:
+        self._dirty.blocks.update(block_name(found.cidr) for found in (old, new) if found)
+        self._done()
