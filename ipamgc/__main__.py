@@ -1,0 +1,3 @@
+from ipamgc.cli.main import main
+
+main(prog_name="ipamgc")

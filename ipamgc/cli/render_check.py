@@ -1,0 +1,95 @@
+"""The tables of `ipamgc check`."""
+
+import sys
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+from ipamgc.cli.terminal import Screen
+from ipamgc.core import wording
+from ipamgc.core.addresses import format_address
+from ipamgc.core.diagnosis import counted
+from ipamgc.core.findings import REPORTED, Finding, Kind
+
+_BAR = 10
+_SHOWN = 10
+
+
+def _bar(pool: dict[str, Any]) -> str:
+    if not pool["size"]:
+        return ""
+    share = 1 - pool["free"] / pool["size"]
+    filled = int(share * _BAR + 0.5)
+    full, empty = "█░" if "utf" in (sys.stdout.encoding or "").lower() else "#."
+    return f"{full * filled}{empty * (_BAR - filled)} {int(share * 100):>3}%"
+
+
+def _amount(number: int) -> str:
+    """An IPv6 pool's figures would fill the line."""
+    return f"{number:,}" if number < 10**7 else f"{number:.1e}".replace("e+", "e")
+
+
+def show(document: dict[str, Any], findings: Sequence[Finding], *, show_all: bool) -> None:
+    screen, summary = Screen(), document["summary"]
+    healthy = document["diagnosis"]["cause"] == "healthy"
+    screen.say(document["diagnosis"]["text"], "bold green" if healthy else "bold yellow")
+    screen.say()
+    cooling = summary["allocations"] - summary["inUse"] - summary["leaked"]
+    screen.say(
+        f"{counted(summary['blocks'], 'block')}, {counted(summary['allocations'], 'allocation')}: "
+        f"{summary['inUse']:,} in use, {summary['leaked']:,} leaked"
+        + (f", {cooling:,} cooling down" if cooling else "")
+    )
+    if outside := document["outsideEnabledPools"]:
+        screen.say(f"{counted(outside, 'address')} in use outside every enabled pool")
+    settings = " ".join(f"{k}={str(v).lower()}" for k, v in document["configuration"].items())
+    screen.say(f"Calico: {settings}", "dim")
+    screen.say()
+    screen.table(
+        ["POOL", "CIDR", "USAGE", "USED", "FREE", "FREE BLOCKS"],
+        [
+            (
+                pool["name"] + " (disabled)" * pool["disabled"],
+                pool["cidr"],
+                _bar(pool),
+                pool["allocated"],
+                _amount(pool["free"]),
+                _amount(pool["freeBlocks"]),
+            )
+            for pool in document["pools"]
+        ],
+    )
+    for key, headings in (
+        ("nodes", ["NODE", "ADDRESSES", "BLOCKS", "BORROWED"]),
+        ("blocks", ["BLOCK", "AFFINITY", "SIZE", "USED"]),
+        ("borrowed", ["BORROWED", "BY NODE", "POD", "FROM NODE"]),
+    ):
+        if document.get(key):
+            screen.say()
+            screen.table(headings, [list(row.values()) for row in document[key]])
+    reported = [finding for finding in findings if finding.kind in REPORTED]
+    show_findings(screen, reported, most=len(reported) if show_all else _SHOWN, advise=True)
+
+
+def show_findings(
+    screen: Screen, findings: Sequence[Finding], *, most: int, advise: bool = False
+) -> None:
+    for (kind, reason), members in groupby(findings, lambda f: (f.kind, f.reason)):
+        group = list(members)
+        screen.say()
+        screen.say(f"{kind}, {reason}: {len(group):,}", "bold")
+        screen.table(None, map(_row, group[:most]), indent=2)
+        if len(group) > most:
+            screen.say(f"and {len(group) - most:,} more (--all lists them)", "dim", indent=2)
+        if advise:
+            screen.say(wording.advice(group[0]), "cyan", indent=2)
+
+
+def _row(finding: Finding) -> list[str]:
+    if finding.address is not None:
+        owner = finding.pod or finding.handle
+        return [format_address(finding.address), owner, finding.node, finding.detail]
+    if finding.kind is Kind.ORPHAN_HANDLE:
+        return [finding.name]
+    subject = finding.block or finding.pool or finding.node
+    return [subject or finding.name, finding.node if finding.block else "", finding.detail]

@@ -1,0 +1,101 @@
+"""`ipamgc run`."""
+
+import json
+from typing import Any
+
+import click
+
+from ipamgc.cli.shared import cluster_options, examples, parsed_by, plain_errors
+from ipamgc.core.times import parse_duration
+
+
+def _host_and_port(text: str) -> tuple[str, int]:
+    host, colon, port = text.rpartition(":")
+    if not colon or not port.isdecimal() or int(port) > 65535:
+        raise ValueError(f"{text!r} is not HOST:PORT, such as :9095 or 127.0.0.1:6060")
+    return host.strip("[]"), int(port)
+
+
+def _lease_seconds(text: str) -> float:
+    if (seconds := parse_duration(text)) < 2:
+        raise ValueError("it must be at least 2s")
+    return seconds
+
+
+def _initial_config(text: str) -> dict[str, Any]:
+    from ipamgc.config import InvalidConfigError, parse_spec
+
+    try:
+        spec = parse_spec(json.loads(text or "{}"))
+    except InvalidConfigError as error:
+        raise ValueError(str(error)) from None
+    return spec.model_dump(by_alias=True, exclude_unset=True)
+
+
+@click.command(
+    help="Run the controller. It starts in dry-run, and is configured by the IPAMGCConfig named "
+    "default.",
+    epilog=examples(
+        "ipamgc run --log-format console --no-leader-elect",
+        "kubectl patch ipamgcconfig default --type merge \\",
+        """    -p '{"spec":{"dryRun":false}}'""",
+    ),
+    context_settings={"show_default": True},
+)
+@cluster_options
+@click.option(
+    "--listen",
+    metavar="HOST:PORT",
+    default=":9095",
+    callback=parsed_by(_host_and_port),
+    help="For /metrics, /healthz and /readyz.",
+)
+@click.option(
+    "--debug-listen",
+    metavar="HOST:PORT",
+    default="127.0.0.1:6060",
+    callback=parsed_by(lambda text: _host_and_port(text) if text else None),
+    help="For /debug/. Empty turns it off.",
+)
+@click.option(
+    "--namespace", envvar="POD_NAMESPACE", help="For the Lease and Events. Default: its own."
+)
+@click.option("--leader-elect/--no-leader-elect", default=True, help="Write only with the Lease.")
+@click.option(
+    "--lease-duration",
+    "lease_seconds",
+    metavar="DURATION",
+    default="15s",
+    callback=parsed_by(_lease_seconds),
+    help="How long a standby waits for a silent leader.",
+)
+@click.option(
+    "--initial-config",
+    metavar="JSON",
+    default="",
+    envvar="IPAMGC_INITIAL_CONFIG",
+    callback=parsed_by(_initial_config),
+    help="The spec to create the IPAMGCConfig with, if there is none at start-up.",
+)
+@click.option("--calico-metrics", is_flag=True, help="Also serve Calico's own ipam_* series.")
+@click.option("--trace-heap", is_flag=True, help="Trace allocations from the start. Slow.")
+@click.option(
+    "--log-level",
+    type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+    default="info",
+)
+@click.option("--log-format", type=click.Choice(["json", "console"]), default="json")
+def run(log_level: str, log_format: str, **options: Any) -> None:
+    import asyncio
+
+    import structlog
+
+    from ipamgc.telemetry import logs
+
+    logs.configure(log_level, log_format)
+    with plain_errors(structlog.get_logger().error):
+        # Only now: plain_errors has imported kube/, which must come before kopf to stay slim.
+        from ipamgc.operator import main
+        from ipamgc.operator.options import Options
+
+        asyncio.run(main.run(Options(**options)))

@@ -1,0 +1,1 @@
+"""From suspicion to write: triggers, passes, fresh reads and conditional writes."""

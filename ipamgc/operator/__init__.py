@@ -1,0 +1,1 @@
+"""The controller: kopf handlers, wiring, shutdown order, status and Events."""
