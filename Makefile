@@ -1,0 +1,48 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: demo lab test lint soak bench image-test manifests pins
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: $(READY)
+	$(BIN)/python -m tests.lab.demo
+
+lab: $(READY)
+	$(BIN)/python -m tests.lab.demo --stay
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The tests mostly wait, so there are more workers than cores. Each has its own control plane.
+test: lint
+	$(BIN)/python -m tests.lab.tools
+	$(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
+
+soak: $(READY)
+	$(BIN)/python -m tests.lab.soak $(ARGS)
+
+bench: $(READY)
+	$(BIN)/pip install --quiet --constraint constraints.txt matplotlib
+	$(BIN)/python -m tests.bench $(ARGS)
+
+image-test: $(READY)
+	$(BIN)/pytest tests/chart/image_check.py
+
+# Renders the chart's CRD and deploy/ from the models and the chart.
+manifests: $(READY)
+	$(BIN)/python -m tests.chart.manifests
+
+# Pins the newest versions of everything.
+pins:
+	rm -rf build/pins
+	$(PYTHON) -m venv build/pins
+	build/pins/bin/pip install --quiet '.[dev]' hatchling
+	build/pins/bin/pip freeze --exclude ipamgc > constraints.txt

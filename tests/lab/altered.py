@@ -1,0 +1,61 @@
+"""Runs ipamgc with a constant shortened or a guard taken out. The product has no such switches.
+
+python -m tests.lab.altered NAME[,NAME...] ARGUMENT...
+"""
+
+import sys
+
+from ipamgc.cli.main import main
+from ipamgc.cluster.fresh import FreshView
+from ipamgc.cluster.mirror import Mirror
+from ipamgc.collector.survey import Surveyor
+from ipamgc.collector.writer import Writer
+from ipamgc.core import grace
+from ipamgc.kube import reflector
+from ipamgc.kube.resources import PODS
+
+
+def short_vm_floor():
+    grace.VM_FLOOR = 1
+
+
+def short_watches():
+    reflector.WATCH_SECONDS, reflector.STALL_SECONDS = 3, 2
+
+
+def broken_survey():
+    async def survey(*_):
+        raise RuntimeError("a bug")
+
+    Surveyor.survey = survey
+
+
+def unconditional_writes():
+    """Overwrite whatever was written since our read."""
+    update = Writer.update
+
+    async def overwrite(self, resource, body, last_look=None):
+        if latest := await self._client.get(resource, body["metadata"]["name"]):
+            body = {**body, "metadata": latest["metadata"]}
+        return await update(self, resource, body, last_look)
+
+    Writer.update = overwrite
+
+
+def trust_the_cache():
+    """Neither read a pod again nor make sure that the pod watch is current."""
+
+    async def caught_up(*_):
+        return True
+
+    record = FreshView._record
+    FreshView._record = lambda self, resource, name: (
+        self._cache.pod(name) if resource == PODS else record(self, resource, name)
+    )
+    Mirror.catch_up = caught_up
+
+
+if __name__ == "__main__":
+    for name in sys.argv.pop(1).split(","):
+        globals()[name.replace("-", "_")]()
+    main(prog_name="ipamgc")

@@ -1,0 +1,111 @@
+"""Calico's own programs, found in the folder CALICO_BIN, and pointed at the lab."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.lab import world
+from tests.lab.processes import spawn
+
+FOLDER = Path(os.environ["CALICO_BIN"]) if os.environ.get("CALICO_BIN") else None
+
+
+def program(name):
+    return FOLDER / name if FOLDER and (FOLDER / name).exists() else None
+
+
+def needs(*names):
+    missing = [name for name in names if not program(name)]
+    return pytest.mark.skipif(
+        bool(missing), reason=f"CALICO_BIN does not hold {', '.join(missing)}"
+    )
+
+
+def _environment(kubeconfig, **more):
+    return {
+        "PATH": os.environ["PATH"],
+        "DATASTORE_TYPE": "kubernetes",
+        "KUBECONFIG": kubeconfig,
+        **more,
+    }
+
+
+class RealCni:
+    """The IPAM plugin alone: it books addresses and touches no interface."""
+
+    def __init__(self, lab, *, dual_stack=False):
+        self._lab, self._dual_stack = lab, dual_stack
+
+    def _call(self, command, node, key, container_id):
+        namespace, name = key.split("/")
+        network = {
+            "cniVersion": "0.3.1",
+            "name": "k8s-pod-network",
+            "type": "calico",
+            "datastore_type": "kubernetes",
+            "nodename": node,
+            "log_level": "error",
+            "ipam_lock_file": str(self._lab.folder / f"{node}.lock"),
+            "kubernetes": {"kubeconfig": self._lab.kubeconfig},
+            "ipam": {"type": "calico-ipam", "assign_ipv6": str(self._dual_stack).lower()},
+        }
+        env = _environment(
+            self._lab.kubeconfig,
+            CNI_COMMAND=command,
+            CNI_CONTAINERID=container_id,
+            CNI_NETNS="/nonexistent/netns",
+            CNI_NETNS_OVERRIDE="1",
+            CNI_IFNAME="eth0",
+            CNI_PATH=str(FOLDER),
+            CNI_ARGS=f"IgnoreUnknown=1;K8S_POD_NAMESPACE={namespace};K8S_POD_NAME={name}",
+        )
+        done = subprocess.run(
+            [program("calico-ipam")],
+            input=json.dumps(network),
+            env=env,
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    def add_all(self, node, key, container_id):
+        result = json.loads(self._call("ADD", node, key, container_id))
+        return [entry["address"].partition("/")[0] for entry in result["ips"]]
+
+    def add(self, node, key, container_id):
+        return self.add_all(node, key, container_id)[0]
+
+    def delete(self, node, key, container_id):
+        self._call("DEL", node, key, container_id)
+
+
+def calicoctl(lab, *arguments):
+    command = [program("calicoctl"), "--allow-version-mismatch", *map(str, arguments)]
+    done = subprocess.run(command, env=_environment(lab.kubeconfig), capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def kube_controllers(lab, *, grace="15m0s", name="kube-controllers", kubeconfig=None):
+    """Only the node controller. Its metrics port is off: it would listen on every interface."""
+    lab.api.delete("KubeControllersConfiguration", "default")
+    lab.api.create(
+        world.calico(
+            "KubeControllersConfiguration",
+            "default",
+            prometheusMetricsPort=0,
+            logSeverityScreen="Info",
+            healthChecks="Disabled",
+            controllers={"node": {"leakGracePeriod": grace, "syncLabels": "Disabled"}},
+        )
+    )
+    log = lab.folder / f"{name}.log"
+    log.unlink(missing_ok=True)
+    command = [program(name), f"--status-file={lab.folder / 'peer-status.json'}"]
+    return spawn(
+        command, log, env=_environment(kubeconfig or lab.kubeconfig, ENABLED_CONTROLLERS="node")
+    ), log

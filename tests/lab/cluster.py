@@ -1,0 +1,189 @@
+"""The control plane."""
+
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import urllib3
+import yaml
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from tests.lab import crds
+from tests.lab.api import Api, ApiFailure
+from tests.lab.etcd import Etcd
+from tests.lab.processes import ROOT, eventually, free_port, kill, spawn
+from tests.lab.tools import tool
+
+_CRD = "CustomResourceDefinition"
+_RESET = (
+    "pods",
+    "minions",
+    "events",
+    "daemonsets",
+    "leases/default",
+    "crd.projectcalico.org",
+    "projectcalico.org",
+    "kubevirt.io",
+    "ipamgc.io",
+)
+
+
+class Lab:
+    def __init__(self, *, apiserver_flags=(), apiserver_env=None):
+        self.folder = Path(tempfile.mkdtemp(prefix="ipamgc-lab-"))
+        self.token = secrets.token_hex(16)
+        self.url = f"https://127.0.0.1:{free_port()}"
+        self.ca = str(self.folder / "apiserver.crt")
+        self.api = Api(self.url, self.ca, self.token)
+        self.etcd = Etcd(f"http://127.0.0.1:{free_port()}")
+        self.schema = self.apiserver = self._etcd = None
+        # The lab is short of CPU, not of memory.
+        self._flags, self._env = apiserver_flags, apiserver_env or {"GOGC": "300"}
+        self._peer = f"http://127.0.0.1:{free_port()}"
+
+    def __enter__(self):
+        try:
+            key = ec.generate_private_key(ec.SECP256R1()).private_bytes(
+                serialization.Encoding.PEM,
+                serialization.PrivateFormat.TraditionalOpenSSL,
+                serialization.NoEncryption(),
+            )
+            (self.folder / "sa.key").write_bytes(key)
+            (self.folder / "tokens.csv").write_text(f"{self.token},admin,admin,system:masters\n")
+            self.start()
+            self.kubeconfig = self.write_kubeconfig("admin")
+            self.reset()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def start(self):
+        folder = self.folder
+        if self._etcd is None:
+            flags = f"""--listen-client-urls={self.etcd.url} --advertise-client-urls={self.etcd.url}
+                --listen-peer-urls={self._peer} --initial-advertise-peer-urls={self._peer}
+                --initial-cluster=default={self._peer} --quota-backend-bytes={8 << 30}
+                --unsafe-no-fsync --heartbeat-interval=20 --election-timeout=100"""
+            command = [tool("etcd"), f"--data-dir={folder / 'etcd'}", *flags.split()]
+            self._etcd = spawn(command, folder / "etcd.log")
+        flags = f"""--etcd-servers={self.etcd.url} --bind-address=127.0.0.1
+            --secure-port={self.url.rpartition(":")[2]} --advertise-address=127.0.0.1
+            --endpoint-reconciler-type=none --authorization-mode=RBAC
+            --disable-admission-plugins=ServiceAccount --service-cluster-ip-range=192.0.2.0/24
+            --service-account-issuer=https://lab.invalid --cert-dir=. --token-auth-file=tokens.csv
+            --service-account-key-file=sa.key --service-account-signing-key-file=sa.key"""
+        command = [tool("kube-apiserver"), *flags.split(), *self._flags]
+        log = folder / "apiserver.log"
+        self.apiserver = spawn(command, log, cwd=folder, env=os.environ | self._env)
+
+        def ready():
+            assert self.apiserver.poll() is None, log.read_text()[-2000:]
+            with suppress(ApiFailure, urllib3.exceptions.HTTPError, OSError):
+                return self.api.request("GET", "/readyz") == "ok"
+
+        eventually(ready, "kube-apiserver", timeout=600, interval=0.2)
+
+    def stop(self, *, etcd=True):
+        if self.apiserver:
+            kill(self.apiserver)
+        if etcd and self._etcd:
+            # Gently, so that its data is whole for a restart.
+            self._etcd.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                self._etcd.wait(10)
+            kill(self._etcd)
+            self._etcd = None
+
+    def write_kubeconfig(self, name, *, server=None, user=None):
+        cluster = {"server": server or self.url, "certificate-authority": self.ca}
+        document = {
+            "apiVersion": "v1",
+            "kind": "Config",
+            "current-context": "lab",
+            "clusters": [{"name": "lab", "cluster": cluster}],
+            "users": [{"name": "lab", "user": user or {"token": self.token}}],
+            "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": "lab"}}],
+        }
+        path = self.folder / f"{name}.kubeconfig"
+        path.write_text(json.dumps(document))
+        path.chmod(0o600)
+        return str(path)
+
+    def token_of(self, account):
+        """A token for the ServiceAccount namespace/name."""
+        path = self.api.path("ServiceAccount", account) + "/token"
+        return self.api.request("POST", path, {"spec": {}})["status"]["token"]
+
+    def run(self, program, *arguments, check=True, **options):
+        """kubectl or helm, as the admin."""
+        home = {"KUBECONFIG": self.kubeconfig, "HOME": str(self.folder)}
+        command = [tool(program), *map(str, arguments)]
+        done = subprocess.run(
+            command, env=os.environ | home, capture_output=True, text=True, **options
+        )
+        assert not check or done.returncode == 0, done.stderr
+        return done
+
+    def install(self, definitions):
+        for definition in definitions:
+            self.api.ensure(definition)
+        for spec in (definition["spec"] for definition in definitions):
+            root = f"/apis/{spec['group']}/{spec['versions'][0]['name']}"
+            eventually(lambda: self._serves(root, spec["names"]["plural"]), root)  # noqa: B023
+
+    def _serves(self, root, name):
+        with suppress(ApiFailure):
+            self.api.request("GET", f"{root}/{name}", limit=1)
+            return name in [entry["name"] for entry in self.api.request("GET", root)["resources"]]
+
+    def uninstall(self, names):
+        for name in names:
+            self.api.delete(_CRD, name)
+        eventually(lambda: not self.api.names(_CRD) & set(names), "CRDs to go")
+
+    def reset(self, schema=crds.DEFAULT):
+        """An empty cluster with just this Calico schema, or none, and our own CRD."""
+        for prefix in _RESET:
+            self.etcd.delete_prefix(f"/registry/{prefix}/")
+        wanted = crds.definitions(schema) if schema else []
+        ours = yaml.safe_load((ROOT / "deploy/crd.yaml").read_text())
+        kept = [ours, *wanted] if schema == self.schema else [ours]
+        self.uninstall(self.api.names(_CRD) - {d["metadata"]["name"] for d in kept})
+        self.install([*wanted, ours])
+        self.schema, self.api.calico = schema, crds.api_version(schema or "")
+
+    def plant(self, bodies):
+        bodies = list(bodies)
+        for name in {body["metadata"].get("namespace") for body in bodies} - {None}:
+            self.api.ensure({"kind": "Namespace", "metadata": {"name": name}})
+        self.etcd.plant(map(self.api.adapt, bodies))
+
+    def configure(self, **spec):
+        body = {"kind": "IPAMGCConfig", "metadata": {"name": "default"}, "spec": spec}
+        if self.api.get("IPAMGCConfig", "default"):
+            self.api.patch("IPAMGCConfig", "default", {"spec": spec})
+        else:
+            self.api.create(body)
+
+    def status(self):
+        return (self.api.get("IPAMGCConfig", "default") or {}).get("status", {})
+
+    def condition(self, name, status):
+        """Wait for a condition to have this status, and return its message."""
+
+        def found():
+            conditions = self.status().get("conditions", ())
+            return [c for c in conditions if (c["type"], c["status"]) == (name, status)]
+
+        return eventually(found, f"condition {name}={status}")[0]["message"]

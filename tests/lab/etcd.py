@@ -1,0 +1,82 @@
+"""Writes straight into etcd: many times quicker than the API, and past its validation."""
+
+import json
+import uuid
+from base64 import b64decode, b64encode
+from datetime import UTC, datetime
+
+import urllib3
+
+from tests.lab.api import key_of, plural
+
+# Under etcd's limits of 128 operations and 1.5 MiB a transaction.
+_BATCH, _BATCH_BYTES = 128, 1 << 20
+_BUILT_IN = {"Node": "minions"}
+
+
+def _text(value):
+    return b64encode(value if isinstance(value, bytes) else value.encode()).decode()
+
+
+def storage_prefix(kind, version):
+    group = version.rpartition("/")[0]
+    name = _BUILT_IN.get(kind, plural(kind))
+    return (
+        f"/registry/{group}/{name}/"
+        if "." in group and "k8s.io" not in group
+        else f"/registry/{name}/"
+    )
+
+
+class Etcd:
+    def __init__(self, url):
+        self.url = url
+        self._http = urllib3.PoolManager(retries=False, timeout=120, maxsize=8)
+
+    def call(self, method, **body):
+        response = self._http.request("POST", f"{self.url}/v3/{method}", body=json.dumps(body))
+        assert response.status == 200, response.data
+        return json.loads(response.data)
+
+    def read(self, key):
+        return b64decode(self.call("kv/range", key=_text(key))["kvs"][0]["value"])
+
+    def write(self, pairs):
+        """(key, value) pairs. A value of None deletes."""
+        batch, size = [], 0
+        for key, value in pairs:
+            if len(batch) == _BATCH or (batch and size + len(value or "") > _BATCH_BYTES):
+                self.call("kv/txn", success=batch)
+                batch, size = [], 0
+            if value is None:
+                batch.append({"requestDeleteRange": {"key": _text(key)}})
+            else:
+                batch.append({"requestPut": {"key": _text(key), "value": _text(value)}})
+            size += len(value or "")
+        if batch:
+            self.call("kv/txn", success=batch)
+
+    def delete_prefix(self, prefix):
+        end = prefix[:-1] + chr(ord(prefix[-1]) + 1)
+        self.call("kv/deleterange", key=_text(prefix), range_end=_text(end))
+
+    def compact(self):
+        revision = self.call("kv/range", key=_text("/"))["header"]["revision"]
+        self.call("kv/compaction", revision=revision)
+
+    def plant(self, bodies):
+        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+        def pair(body):
+            stamps = {"uid": str(uuid.uuid4()), "creationTimestamp": now, "generation": 1}
+            stored = {**body, "metadata": stamps | body["metadata"]}
+            return storage_key(body), json.dumps(stored, separators=(",", ":"))
+
+        self.write(map(pair, bodies))
+
+    def uproot(self, bodies):
+        self.write((storage_key(body), None) for body in bodies)
+
+
+def storage_key(body):
+    return storage_prefix(body["kind"], body["apiVersion"]) + key_of(body)
