@@ -1,0 +1,7 @@
+apiVersion: v2
+name: ipamgc
+description: Frees the IP addresses that Calico's IPAM has leaked, and never one in use.
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+keywords: [calico, ipam, networking]

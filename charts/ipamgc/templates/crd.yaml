@@ -1,0 +1,7 @@
+{{- if .Values.crds.enabled }}
+{{- $crd := .Files.Get "files/crd.yaml" | fromYaml }}
+{{- if .Values.crds.keep }}
+{{- $_ := set $crd.metadata "annotations" (dict "helm.sh/resource-policy" "keep") }}
+{{- end }}
+{{- toYaml $crd }}
+{{- end }}

@@ -1,0 +1,73 @@
+{{- if and .Values.rbac.readOnly (eq (toString .Values.config.dryRun) "false") }}
+{{- fail "rbac.readOnly forbids the writes that config.dryRun=false asks for: choose one" }}
+{{- end }}
+{{- if .Values.rbac.create }}
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "ipamgc.metadata" (list . (dict "clusterScoped" true)) | nindent 2 }}
+rules:
+  - apiGroups: [""]
+    resources: [pods, nodes]
+    verbs: [get, list, watch]
+  - apiGroups: [crd.projectcalico.org, projectcalico.org]
+    resources: [ipamblocks, ipamhandles, blockaffinities]
+    verbs: [get, list, watch{{ if not .Values.rbac.readOnly }}, update, delete{{ end }}]
+  - apiGroups: [crd.projectcalico.org, projectcalico.org]
+    resources: [clusterinformations]
+    verbs: [get, list, watch]
+  - apiGroups: [crd.projectcalico.org, projectcalico.org]
+    resources: [ippools, ipreservations, ipamconfigs, ipamconfigurations]
+    verbs: [list, watch]
+  # To prove that a VM is gone.
+  - apiGroups: [kubevirt.io]
+    resources: [virtualmachines, virtualmachineinstances]
+    verbs: [get]
+  # These two tell whether the cluster uses host-local IPAM.
+  - apiGroups: [operator.tigera.io]
+    resources: [installations]
+    resourceNames: [default]
+    verbs: [get]
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    resourceNames: [calico-node]
+    verbs: [get]
+  - apiGroups: [ipamgc.io]
+    resources: [ipamgcconfigs]
+    verbs: [get, list, watch, create]
+  - apiGroups: [ipamgc.io]
+    resources: [ipamgcconfigs/status]
+    resourceNames: [default]
+    verbs: [patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "ipamgc.metadata" (list . dict) | nindent 2 }}
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [ipamgc]
+    verbs: [get, update]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+{{- range $kind := list "ClusterRole" "Role" }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata:
+  {{- include "ipamgc.metadata" (list $ (dict "clusterScoped" (eq $kind "ClusterRole"))) | nindent 2 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: {{ $kind }}
+  name: {{ include "ipamgc.fullname" $ | quote }}
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "ipamgc.serviceAccountName" $ | quote }}
+    namespace: {{ $.Release.Namespace | quote }}
+{{- end }}
+{{- end }}
