@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ipamgc.cluster.cache import Cache
-from ipamgc.cluster.packed import nodes_of
 from ipamgc.core.addresses import Address, block_name
 from ipamgc.core.model import Affinity, Block, Handle, Node, Pod, Record
 
@@ -75,7 +74,6 @@ class Changes:
         blocks = {*self._cache.blocks_with_pod(pod.name), *self._claimed_blocks(old, new)}
         if blocks:
             self._dirty.blocks |= blocks
-            self._dirty.nodes.update(holder.node for holder in (old, new) if holder)
             if new:
                 self.on_pod_changed(new, blocks)
         self._done()
@@ -105,12 +103,12 @@ class Changes:
         dirty.nodes.update(a.node for a in changed)
         dirty.nodes.update(block.host for block in versions)
         dirty.handles.update(a.handle.lower() for a in changed if a.handle)
-        if len({(block.cidr, block.problem) for block in versions}) > 1 or len(versions) == 1:
-            for block in versions:
-                dirty.nodes |= nodes_of(block)
-                dirty.handles |= block.handle_names
-                if span := block.span:
-                    dirty.blocks.update(self._cache.block_table.overlapping(span))
+        reshaped = len({(b.cidr, b.problem, b.loose_handles) for b in versions}) > 1
+        # An invalid block shields its neighbours and every handle that names it.
+        if (reshaped or len(versions) == 1) and any(
+            self._cache.with_overlap(block).problem for block in versions
+        ):
+            dirty.everything = True
         self._done()
 
     def _handle(self, old: Handle | None, new: Handle | None) -> None:

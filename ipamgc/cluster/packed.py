@@ -238,6 +238,10 @@ class BlockTable(PackedTable[Block]):
         query = "SELECT name FROM mentions JOIN blocks ON id=block WHERE what=?"
         return [row[0] for row in self._rows(query, digest(f"{what} {name}"))]
 
+    def nodes_in(self, name: str) -> set[str]:
+        rows = self._rows("SELECT host, by_node FROM blocks WHERE name=?", name)
+        return {node for host, by_node in rows for node in (host, *_decode(by_node))}
+
     def overlapping(self, span: Span) -> list[str]:
         """CIDRs either nest or are apart, so a wider block starts at a multiple of its size."""
         rows = self._rows(

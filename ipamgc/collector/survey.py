@@ -52,7 +52,8 @@ class Surveyor:
             for scope in ledger.scopes():
                 if isinstance(scope, Scope) and scope.name:
                     (blocks if scope.kind == "block" else handles).add(scope.name)
-        for node in dirty.nodes - {""}:
+        # A verdict can rest on the node's other blocks, so a node is judged as a whole.
+        for node in dirty.nodes.union(*map(cache.block_table.nodes_in, dirty.blocks)) - {""}:
             blocks.update(cache.blocks_with_node(node))
             await breather.breathe()
 

@@ -11,7 +11,7 @@ from aiohttp import web
 from ipamgc.collector import report
 from ipamgc.collector.gates import datastore_problem
 from ipamgc.core.findings import REPORTED, report_order
-from ipamgc.core.times import format_rfc3339
+from ipamgc.core.times import format_rfc3339, parse_duration
 from ipamgc.kube.errors import SetupError
 from ipamgc.kube.pacing import Breather, monotonic, wall_clock
 from ipamgc.operator.controller import Controller
@@ -64,6 +64,7 @@ def _readings(controller: Controller) -> metrics.Readings:
         gates_open=bool(collector and not collector.gates.problem),
         config_valid=not controller.settings.problem,
         memory_limit=memory_limit(),
+        full_scan_interval=parse_duration(controller.spec.sync.full_scan_interval),
         released=dict(journal.released),
         released_by_node=dict(journal.released_by_node),
         collected=dict(journal.collected),

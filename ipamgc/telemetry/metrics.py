@@ -42,6 +42,7 @@ class Readings:
     gates_open: bool
     config_valid: bool
     memory_limit: int
+    full_scan_interval: float
     released: Series
     released_by_node: Series
     collected: Series
@@ -122,6 +123,7 @@ def controller_families(r: Readings) -> Iterator[Metric]:
         ("gates_open", "1 if nothing but dry-run stops this replica writing.", r.gates_open, ""),
         ("config_valid", "1 if the IPAMGCConfig is valid.", r.config_valid, ""),
         ("memory_limit_bytes", "The container's memory limit; 0 if unknown.", r.memory_limit, ""),
+        ("full_scan_interval_seconds", "As configured.", r.full_scan_interval, ""),
         ("released_addresses_total", "Leaks freed.", {**zeros, **r.released}, "pool reason"),
         ("collected_objects_total", "Other garbage collected.", r.collected, "kind"),
         ("dry_run_decisions_total", "What dry-run would have done.", r.rehearsed, "kind reason"),
