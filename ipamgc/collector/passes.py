@@ -128,9 +128,14 @@ class Collector:
         self._wake_at(self._last_full_scan + next_full_scan)
 
         due = await self._due()
-        if due and not self.gates.problem:
-            await self._collect_all(due)
         self.result = await self._sum_up(began, full_scan=dirty.everything)
+        if due and not self.gates.problem:
+            self.idle.clear()
+            try:
+                await self._collect_all(due)
+                self.result = await self._sum_up(began, full_scan=dirty.everything)
+            finally:
+                self.idle.set()
         self._metrics.passed(self.result)
         log.debug("pass done", seconds=round(self.result.seconds, 3), full_scan=dirty.everything)
 
@@ -187,13 +192,9 @@ class Collector:
         queue = iter(due)
         self.gates.new_pass()
         self._failures_in_a_row = 0
-        self.idle.clear()
-        try:
-            async with asyncio.TaskGroup() as group:
-                for _ in range(WORKERS):
-                    group.create_task(self._work(queue, monotonic() + _WRITING_SECONDS))
-        finally:
-            self.idle.set()
+        async with asyncio.TaskGroup() as group:
+            for _ in range(WORKERS):
+                group.create_task(self._work(queue, monotonic() + _WRITING_SECONDS))
         if next(queue, None):
             self._wake_at(self._trouble.until)
 

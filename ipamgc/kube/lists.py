@@ -61,7 +61,10 @@ class Feed(Generic[R]):
             protobuf=self.from_protobuf is not None,
             timeout=LIST_TIMEOUT_SECONDS,
         )
-        page = read_page(reply.body, protobuf=reply.protobuf, kind=self.resource.kind)
+        try:
+            page = read_page(reply.body, protobuf=reply.protobuf, kind=self.resource.kind)
+        except ApiError as error:
+            raise ApiError(f"list {self.resource.collection()}: {error}") from None
         return page, reply.protobuf, len(reply.body)
 
 

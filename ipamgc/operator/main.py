@@ -14,6 +14,7 @@ import structlog
 from ipamgc import __version__, config
 from ipamgc.cluster.calico import CalicoApi
 from ipamgc.kube.client import Client
+from ipamgc.kube.errors import SetupError
 from ipamgc.kube.pacing import Backoff, monotonic
 from ipamgc.kube.reflector import STALL_SECONDS, WATCH_SECONDS
 from ipamgc.operator import endpoints
@@ -45,6 +46,17 @@ class _AllTasks(frozenset[Any]):
         return True
 
 
+async def _end_kopfs_tasks() -> None:
+    def is_kopfs(task: asyncio.Task[Any]) -> bool:
+        frame = getattr(task.get_coro(), "cr_frame", None)
+        return bool(frame and frame.f_globals["__name__"].startswith("kopf."))
+
+    if left := list(filter(is_kopfs, asyncio.all_tasks())):
+        for task in left:
+            task.cancel()
+        await asyncio.wait(left, timeout=0.5)
+
+
 class Operator:
     def __init__(self, client: Client, options: Options) -> None:
         self._options = options
@@ -62,7 +74,12 @@ class Operator:
             await stack.enter_async_context(endpoints.serve(routes, options.listen, "--listen"))
             if address := options.debug_listen:
                 routes = endpoints.debug_routes(controller, loop_watch)
-                await stack.enter_async_context(endpoints.serve(routes, address, "--debug-listen"))
+                try:
+                    serving = endpoints.serve(routes, address, "--debug-listen")
+                    await stack.enter_async_context(serving)
+                except SetupError as error:
+                    # On the host network a popular port may be taken, and profiles can wait.
+                    log.warning("running without the debug listener", error=str(error))
             stack.push_async_callback(controller.stop, self._status.write)
             if (api := await self._preflight()) is None:
                 return
@@ -112,9 +129,7 @@ class Operator:
                 await kopf.run_tasks(tasks, ignored=_AllTasks())
             except Exception as error:
                 log.warning("the configuration watch failed; restarting it", error=repr(error))
-            for task in asyncio.all_tasks():
-                if task.get_name() == "stop-flag waiter":
-                    task.cancel()
+            await _end_kopfs_tasks()
             if monotonic() > began + _CALM_SECONDS:
                 backoff.reset()
             with suppress(TimeoutError):

@@ -74,5 +74,8 @@ class Settings:
         self._on_change()
 
 
-def _identity(body: Any) -> tuple[Any, Any] | None:
-    return (body["metadata"].get("uid"), body["metadata"].get("generation")) if body else None
+def _identity(body: Any) -> tuple[Any, ...] | None:
+    if not body:
+        return None
+    # With the spec, since an etcd restore can give one generation two meanings.
+    return body["metadata"].get("uid"), body["metadata"].get("generation"), body.get("spec")

@@ -48,3 +48,6 @@ def configure(level: str, log_format: str) -> None:
     # It logs what it then raises, and we report that once.
     logging.getLogger("kubernetes_asyncio").setLevel(logging.CRITICAL)
     logging.captureWarnings(True)
+    sys.unraisablehook = lambda ignored: structlog.get_logger().debug(
+        "exception ignored", error=repr(ignored.exc_value)
+    )
