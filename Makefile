@@ -23,6 +23,7 @@ lint: $(READY)
 
 # The tests mostly wait, so there are more workers than cores. Each has its own control plane.
 test: lint
+	$(BIN)/python -m compileall -q ipamgc tests
 	$(BIN)/python -m tests.lab.tools
 	$(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
 
@@ -31,6 +32,7 @@ soak: $(READY)
 
 bench: $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt matplotlib
+	$(BIN)/python -m compileall -q ipamgc
 	$(BIN)/python -m tests.bench $(ARGS)
 
 image-test: $(READY)

@@ -1,5 +1,7 @@
 """Calico's own programs, found in the folder CALICO_BIN, and pointed at the lab."""
 
+import base64
+import hashlib
 import json
 import os
 import subprocess
@@ -7,10 +9,20 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab import world
+from tests.lab import crds, world
+from tests.lab.api import V1
 from tests.lab.processes import spawn
 
 FOLDER = Path(os.environ["CALICO_BIN"]) if os.environ.get("CALICO_BIN") else None
+# kube-controllers syncs nothing until it can list these too.
+_ALSO_WATCHED = {
+    "HostEndpoint": "Cluster",
+    "NetworkPolicy": "Namespaced",
+    "GlobalNetworkPolicy": "Cluster",
+    "StagedNetworkPolicy": "Namespaced",
+    "StagedGlobalNetworkPolicy": "Cluster",
+    "Tier": "Cluster",
+}
 
 
 def program(name):
@@ -83,6 +95,21 @@ class RealCni:
         self._call("DEL", node, key, container_id)
 
 
+def labelled(affinity):
+    """With the labels by which Calico 3.31 and later find a node's affinities."""
+    spec = affinity["spec"]
+    digest = base64.b32encode(hashlib.sha3_256(spec["node"].encode()).digest()).decode().rstrip("=")
+    labels = {
+        "hostname-hash": digest,
+        "affinity-type": spec["type"],
+        "ip-version": "6" if ":" in spec["cidr"] else "4",
+    }
+    affinity["metadata"]["labels"] = {
+        f"projectcalico.org/{key}": value for key, value in labels.items()
+    }
+    return affinity
+
+
 def calicoctl(lab, *arguments):
     command = [program("calicoctl"), "--allow-version-mismatch", *map(str, arguments)]
     done = subprocess.run(command, env=_environment(lab.kubeconfig), capture_output=True, text=True)
@@ -92,6 +119,7 @@ def calicoctl(lab, *arguments):
 
 def kube_controllers(lab, *, grace="15m0s", name="kube-controllers", kubeconfig=None):
     """Only the node controller. Its metrics port is off: it would listen on every interface."""
+    lab.install([crds.minimal(V1, kind, scope) for kind, scope in _ALSO_WATCHED.items()])
     lab.api.delete("KubeControllersConfiguration", "default")
     lab.api.create(
         world.calico(
@@ -100,7 +128,11 @@ def kube_controllers(lab, *, grace="15m0s", name="kube-controllers", kubeconfig=
             prometheusMetricsPort=0,
             logSeverityScreen="Info",
             healthChecks="Disabled",
-            controllers={"node": {"leakGracePeriod": grace, "syncLabels": "Disabled"}},
+            controllers={
+                "node": {"leakGracePeriod": grace, "syncLabels": "Enabled"},
+                # It holds up the collector until a calico-node DaemonSet has rolled out.
+                "policyMigration": {"enabled": "Disabled"},
+            },
         )
     )
     log = lab.folder / f"{name}.log"

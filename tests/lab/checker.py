@@ -28,9 +28,12 @@ def allocations_of(spec):
 class Ipam:
     """One reading of blocks, handles and affinities."""
 
-    def __init__(self, api):
+    def __init__(self, api=None, *, bodies=()):
+        def read(kind):
+            return api.list(kind) if api else [body for body in bodies if body["kind"] == kind]
+
         self.objects = {
-            kind: {body["metadata"]["name"]: body for body in api.list(kind)}
+            kind: {body["metadata"]["name"]: body for body in read(kind)}
             for kind in ("IPAMBlock", "IPAMHandle", "BlockAffinity")
         }
         self.blocks, self.handles, self.affinities = self.objects.values()

@@ -161,6 +161,7 @@ class Lab:
         kept = [ours, *wanted] if schema == self.schema else [ours]
         self.uninstall(self.api.names(_CRD) - {d["metadata"]["name"] for d in kept})
         self.install([*wanted, ours])
+        shutil.rmtree(self.folder / ".kube", ignore_errors=True)  # kubectl's discovery cache
         self.schema, self.api.calico = schema, crds.api_version(schema or "")
 
     def plant(self, bodies):

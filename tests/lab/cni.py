@@ -1,4 +1,4 @@
-"""A simulated kubelet and CNI that follow Calico's write protocol, apart from the product's code."""
+"""A simulated kubelet and CNI. They follow Calico's protocol, and share no product code."""
 
 import ipaddress
 import random

@@ -18,6 +18,10 @@ def _text(value):
     return b64encode(value if isinstance(value, bytes) else value.encode()).decode()
 
 
+def _range(prefix):
+    return {"key": _text(prefix), "range_end": _text(prefix[:-1] + chr(ord(prefix[-1]) + 1))}
+
+
 def storage_prefix(kind, version):
     group = version.rpartition("/")[0]
     name = _BUILT_IN.get(kind, plural(kind))
@@ -57,12 +61,10 @@ class Etcd:
             self.call("kv/txn", success=batch)
 
     def delete_prefix(self, prefix):
-        end = prefix[:-1] + chr(ord(prefix[-1]) + 1)
-        self.call("kv/deleterange", key=_text(prefix), range_end=_text(end))
+        self.call("kv/deleterange", **_range(prefix))
 
-    def compact(self):
-        revision = self.call("kv/range", key=_text("/"))["header"]["revision"]
-        self.call("kv/compaction", revision=revision)
+    def count(self, prefix):
+        return int(self.call("kv/range", count_only=True, **_range(prefix)).get("count", 0))
 
     def plant(self, bodies):
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

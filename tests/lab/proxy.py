@@ -138,7 +138,7 @@ class Proxy:
         headers = {name: request.headers[name] for name in names if name in request.headers}
         url = self._lab.url + request.raw_path
         headers["Accept-Encoding"] = "identity"
-        return self._session.request(request.method, url, headers=headers, data=call.body)
+        return self._session.request(request.method, url, headers=headers, data=call.body or None)
 
     async def forward(self, call):
         async with self._upstream(call) as upstream:

@@ -15,7 +15,6 @@ _PACKAGES = {
     "kubectl": _CONTROL_PLANE,
     "helm": ("kubernetes-helm",),
     "prometheus": ("prometheus",),
-    "promtool": ("prometheus",),
 }
 
 

@@ -1,0 +1,60 @@
+import argparse
+import json
+from pathlib import Path
+
+from tests.bench.scenarios import ALL
+
+
+def plot(rows, path):
+    import matplotlib
+
+    matplotlib.use("svg")
+    from matplotlib import pyplot
+
+    pyplot.rcParams["svg.fonttype"] = "none"
+    figure, axes = pyplot.subplots(figsize=(7, 4), layout="constrained")
+    starts = [row for row in rows if "pods" in row and row["scenario"] != "skewed"]
+    for name in dict.fromkeys(row["collector"] for row in starts):
+        points = sorted(
+            (row["pods"], row["peak MiB"]) for row in starts if row["collector"] == name
+        )
+        axes.plot(*zip(*points, strict=True), marker="o", label=name)
+        for pods, peak in points:
+            axes.annotate(
+                f"{peak:,.0f}", (pods, peak), (0, 6), textcoords="offset points", ha="center"
+            )
+    axes.set(xlabel="Pods", ylabel="Peak RSS to the first pass, MiB (log scale)", yscale="log")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter("{x:,.0f}")
+    axes.margins(0.08, 0.12)
+    axes.legend()
+    figure.savefig(path, metadata={"Date": None})
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Measures ipamgc beside its peers. Linux only.")
+    parser.add_argument("scenarios", nargs="*", metavar="|".join(ALL), default=list(ALL))
+    parser.add_argument("--scale", type=float, default=1, help="a factor on every size")
+    parser.add_argument("--output", type=Path, default=Path("build/bench"), help="a folder")
+    options = parser.parse_args()
+    if unknown := set(options.scenarios) - ALL.keys():
+        parser.error(f"no such scenario: {', '.join(unknown)}")
+    options.output.mkdir(parents=True, exist_ok=True)
+    for scenario in options.scenarios:
+        rows = []
+        for work, collector, figures in ALL[scenario](options.scale):
+            rows.append({"scenario": scenario, "work": work, "collector": collector, **figures})
+            listed = ", ".join(
+                f"{name} {value:,.1f}".removesuffix(".0") for name, value in figures.items()
+            )
+            print(f"{scenario}: {work}: {collector}: {listed}", flush=True)
+            (options.output / f"{scenario}.json").write_text(json.dumps(rows, indent=1))
+    rows = [
+        row
+        for file in sorted(options.output.glob("*.json"))
+        for row in json.loads(file.read_text())
+    ]
+    plot(rows, options.output / "memory.svg")
+
+
+main()

@@ -1,0 +1,46 @@
+import os
+import pty
+import signal
+import subprocess
+from contextlib import suppress
+
+import pytest
+from click.testing import CliRunner
+
+from ipamgc.cli.main import main
+from tests.lab.product import IPAMGC, environment
+
+
+@pytest.fixture
+def invoke(monkeypatch):
+    """In this process, which is quick. For dumps only."""
+    monkeypatch.setenv("KUBECONFIG", "/nonexistent/kubeconfig")
+    return lambda *words, **options: CliRunner().invoke(
+        main, list(map(str, words)), catch_exceptions=False, **options
+    )
+
+
+@pytest.fixture
+def on_terminal():
+    def run(*arguments, env=None, answer=None):
+        """`answer` is typed at the question; None is Ctrl-C."""
+        ours, theirs = pty.openpty()
+        plain = {k: v for k, v in environment(TERM="xterm").items() if k != "NO_COLOR"}
+        command = [*IPAMGC, *map(str, arguments)]
+        process = subprocess.Popen(
+            command, stdin=theirs, stdout=theirs, stderr=theirs, env=plain | (env or {})
+        )
+        os.close(theirs)
+        output, asked = b"", False
+        with suppress(OSError):
+            while chunk := os.read(ours, 4096):
+                output += chunk
+                if b"[y/N]" in output and not asked:
+                    asked = True
+                    os.write(ours, answer.encode() + b"\n") if answer else process.send_signal(
+                        signal.SIGINT
+                    )
+        os.close(ours)
+        return process.wait(), output.decode()
+
+    return run

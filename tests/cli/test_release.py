@@ -1,0 +1,157 @@
+import json
+import signal
+import subprocess
+
+import pytest
+
+from tests.lab import cases, world
+from tests.lab import proxy as faults
+from tests.lab.checker import Ipam
+from tests.lab.product import IPAMGC, environment, ipamgc
+from tests.lab.world import World
+from tests.support import LEAK, LIVE, leaky_world, settles
+
+NOW = ("--grace=0s", "--yes")
+
+
+@pytest.fixture
+def release(proxy):
+    return lambda *flags: ipamgc("release", "--kubeconfig", proxy.kubeconfig, *flags)
+
+
+def test_the_cases_with_no_controller(lab, release):
+    cases.load(lab.api)
+    before = Ipam(lab.api)
+    first = release(*NOW)
+    assert (first.returncode, "--grace 3m" in " ".join(first.stdout.split())) == (1, True)
+    assert {"10.102.0.1", "10.109.0.1"} <= set(cases.shortfall(before, Ipam(lab.api))["released"])
+    lab.configure(unsafeShortGrace=True)
+    assert release(*NOW).returncode == 0
+    assert cases.shortfall(before, Ipam(lab.api)) == {}
+    assert "Nothing to release" in release(*NOW).stdout
+
+
+def test_it_is_narrowed_by_address_node_and_pool(lab, release):
+    lab.uninstall(["ipamgcconfigs.ipamgc.io"])
+    state = leaky_world()
+    state.pool("other", "10.1.0.0/16")
+    state.block("10.1.0.0/26", "n1")
+    left = {LEAK, "10.0.0.2", "10.0.0.3", "10.1.0.1"}
+    for ip, node in (("10.0.0.2", "n1"), ("10.0.0.3", "n2"), ("10.1.0.1", "n1")):
+        state.booked(f"shop/{ip}", ip, node)
+    lab.plant(state)
+    for flag, freed in (
+        (f"--ip={LEAK}", LEAK),
+        ("--node=n2", "10.0.0.3"),
+        ("--pool=other", "10.1.0.1"),
+    ):
+        done = release(flag, *NOW)
+        left.remove(freed)
+        assert (done.returncode, set(Ipam(lab.api).allocations)) == (0, {LIVE, *left})
+        assert "sequenceNumber" in done.stderr
+    for flag in ("--pool=typo", "--node=typo", "--ip=typo", "--grace=typo"):
+        done = release(flag, "--yes")
+        assert (done.returncode, "typo" in done.stderr) == (2, True)
+
+
+def test_what_is_refused_writes_nothing(lab, proxy, release):
+    lab.plant(leaky_world())
+    live = release(f"--ip={LIVE}", *NOW)
+    assert (live.returncode, "in use by pod shop/web" in live.stdout) == (1, True)
+    unasked = release("--grace=0s")
+    assert (unasked.returncode, LEAK in unasked.stdout, "--yes" in unasked.stderr) == (
+        1,
+        True,
+        True,
+    )
+    lab.api.patch("ClusterInformation", "default", {"spec": {"datastoreReady": False}})
+    locked = release(*NOW)
+    assert (locked.returncode, "locked" in locked.stderr) == (2, True)
+    assert proxy.ipam_writes == []
+
+
+@pytest.mark.parametrize(
+    ("answer", "code", "left"),
+    [("y", 0, [LIVE]), ("n", 1, [LIVE, LEAK]), (None, 130, [LIVE, LEAK])],
+)
+def test_it_asks_on_a_terminal(lab, on_terminal, answer, code, left):
+    lab.plant(leaky_world())
+    assert (
+        on_terminal("release", "--kubeconfig", lab.kubeconfig, "--grace=0s", answer=answer)[0]
+        == code
+    )
+    assert set(Ipam(lab.api).allocations) == set(left)
+
+
+def test_only_what_was_shown_and_is_still_a_leak_after_the_grace_goes(lab, proxy, release):
+    state = leaky_world()
+    state.booked("shop/really-gone", "10.0.0.2")
+    state.running("shop/ending", "10.0.0.3")
+    lab.plant(state)
+
+    def change():
+        lab.plant([world.pod("shop/gone")])
+        lab.api.delete("Pod", "shop/ending")
+
+    proxy.on("list", "pods", faults.before(change), skip=1, times=1)
+    assert release("--grace=2s", "--yes").returncode == 1
+    assert set(Ipam(lab.api).allocations) == {LIVE, LEAK, "10.0.0.3"}
+    first, second = proxy.seen(["list"], ["pods"])
+    assert second.at - first.at >= 2
+
+
+def test_ctrl_c_leaves_ipam_consistent(lab, proxy):
+    state = World()
+    for third in range(1, 21):
+        state.block(f"10.0.{third}.0/26", "n1")
+        for last in range(4):
+            state.booked(f"shop/gone-{third}-{last}", f"10.0.{third}.{last}")
+    lab.plant(state)
+    proxy.on(
+        "update", "ipamblocks", faults.after(lambda: process.send_signal(signal.SIGINT)), times=2
+    )
+    process = subprocess.Popen(
+        [*IPAMGC, "release", *NOW], env=environment(KUBECONFIG=proxy.kubeconfig)
+    )
+    assert process.wait(60) == 130
+    ipam = Ipam(lab.api)
+    assert (ipam.problems(), 1 < len(ipam.allocations) < 81) == ([], True)
+
+
+def test_the_breaker_holds_until_it_is_ignored(lab, release):
+    state = World()
+    for last in range(1, 26):
+        state.booked(f"shop/p{last}", f"10.0.0.{last}", box=f"old-{last}")
+        state.running(f"shop/p{last}", f"10.0.0.{last + 30}")
+    lab.plant(state)
+    lab.configure(unsafeShortGrace=True)
+    held = release(*NOW)
+    assert (held.returncode, "--ignore-breaker" in held.stdout, len(Ipam(lab.api).allocations)) == (
+        1,
+        True,
+        51,
+    )
+    assert release(*NOW, "--ignore-breaker").returncode == 0
+    settles(lab, [LIVE, *(f"10.0.0.{last + 30}" for last in range(1, 26))])
+
+
+def test_a_report_is_only_a_list_of_suspects(lab, release, tmp_path):
+    state = leaky_world()
+    state.booked("shop/unreported", "10.0.0.2")
+    lab.plant(state)
+    report = tmp_path / "report.json"
+    allocations = {ip: [{"ip": ip, "inUse": ip == "10.0.0.2"}] for ip in (LIVE, LEAK, "10.0.0.2")}
+    for content, message in (
+        ("{", "report.json:1:2"),
+        ("[]", "not a report"),
+        (json.dumps({"clusterGUID": "other", "allocations": allocations}), "another cluster"),
+    ):
+        report.write_text(content)
+        done = release("--from-report", report, *NOW)
+        assert (done.returncode, message in done.stderr) == (2, True)
+    report.write_text(json.dumps({"allocations": allocations}), encoding="utf-16")
+    assert f"Refusing {LIVE}" in release("--from-report", report, *NOW).stdout
+    assert set(Ipam(lab.api).allocations) == {LIVE, "10.0.0.2"}
+    report.write_text(ipamgc("check", "--kubeconfig", lab.kubeconfig, "-o", "json").stdout)
+    assert release("--from-report", report, *NOW).returncode == 0
+    settles(lab, [LIVE])

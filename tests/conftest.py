@@ -1,0 +1,57 @@
+from contextlib import ExitStack
+
+import pytest
+import structlog
+
+from tests.lab import crds
+from tests.lab.cluster import Lab
+from tests.lab.product import QUICK, Controller
+from tests.lab.proxy import Proxy
+
+
+@pytest.fixture(autouse=True)
+def default_logging():
+    structlog.reset_defaults()
+
+
+@pytest.fixture(scope="session")
+def control_plane():
+    with Lab() as lab:
+        yield lab
+
+
+@pytest.fixture
+def schema():
+    """Parametrize this to choose Calico's CRDs."""
+    return crds.DEFAULT
+
+
+@pytest.fixture
+def lab(control_plane, schema):
+    control_plane.reset(schema)
+    return control_plane
+
+
+@pytest.fixture
+def proxy(lab):
+    with Proxy(lab) as running:
+        yield running
+
+
+@pytest.fixture
+def start(lab, proxy):
+    """Starts a controller behind the proxy. With no configuration yet, a quick enforcing one."""
+    controllers = []
+
+    def start_controller(*flags, kubeconfig=None, wait=True, elect=False, **options):
+        if not lab.api.get("IPAMGCConfig", "default"):
+            lab.configure(**QUICK, dryRun=False)
+        flags += () if elect else ("--no-leader-elect",)
+        controller = Controller(lab.folder, kubeconfig or proxy.kubeconfig, *flags, **options)
+        controllers.append(stack.enter_context(controller))
+        return controller.ready() if wait else controller
+
+    with ExitStack() as stack:
+        yield start_controller
+    for controller in controllers:
+        print(controller.log.read_text()[-6000:])

@@ -1,0 +1,119 @@
+import pytest
+from msgspec.structs import replace
+
+from ipamgc.config import parse_spec
+from ipamgc.core.breaker import Breaker
+from ipamgc.core.findings import Finding, Kind
+from ipamgc.core.grace import NEVER, Ledger
+
+SHORT = {"leakGracePeriod": "1s", "deletedNodeGracePeriod": "1s", "orphanGracePeriod": "1s"}
+UNSAFE = {**SHORT, "unsafeShortGrace": True}
+
+
+def finding(reason="pod-gone", kind=Kind.LEAKED_ADDRESS, **fields):
+    defaults = {"name": "b", "address": 1, "pod": "a/b", "node": "n1", "pool": "p", "handle": "h"}
+    return Finding(kind=kind, reason=reason, **defaults | fields)
+
+
+def due(ledger, now=0, wall=0, cooldown=0, **spec):
+    (entry,) = ledger
+    return ledger.due_at(entry, parse_spec(spec).policy(cooldown=cooldown), now=now, wall=wall)
+
+
+@pytest.mark.parametrize(
+    ("found", "spec", "seconds"),
+    [
+        (finding(), {}, 900),
+        (finding(), SHORT, 1),
+        (finding(), {"leakGracePeriod": "0s"}, NEVER),
+        (finding(node_gone=True), {}, 60),
+        (finding(node_gone=True), {"leakGracePeriod": "0s"}, 60),
+        (finding(node_gone=True), {"deletedNodeGracePeriod": "0s"}, 900),
+        (finding(node_gone=True, pod="a/etcd-n1"), {}, 900),
+        (finding("node-gone", node_gone=True, pod=""), {}, 60),
+        (finding("node-gone", node_gone=True, pod=""), {"deletedNodeGracePeriod": "0s"}, NEVER),
+        (finding("vm-gone", node_gone=True), {}, 900),
+        (finding("vm-gone"), UNSAFE, 300),
+        (finding("address-replaced"), SHORT, 180),
+        (finding("pod-recreated", node_gone=True), SHORT, 180),
+        (finding("sandbox-superseded"), SHORT, 180),
+        (finding("sandbox-superseded"), UNSAFE, 1),
+        (finding("spare", Kind.EMPTY_BLOCK), {"leakGracePeriod": "5m"}, 300),
+        (finding("spare", Kind.EMPTY_BLOCK), {"leakGracePeriod": "0s"}, NEVER),
+        (
+            finding("windows-node-gone", Kind.EMPTY_BLOCK, node_gone=True),
+            {"leakGracePeriod": "1s"},
+            60,
+        ),
+        (finding("tombstone", Kind.EMPTY_BLOCK), SHORT, 180),
+        (finding("unused", Kind.ORPHAN_HANDLE), {"leakGracePeriod": "1s"}, 900),
+        (finding("unused", Kind.ORPHAN_HANDLE), SHORT, 180),
+        (finding("unused", Kind.ORPHAN_HANDLE), {**UNSAFE, "orphanGracePeriod": "0s"}, NEVER),
+        (finding("block-missing", Kind.STALE_AFFINITY), SHORT, 180),
+        (finding("block-missing", Kind.STALE_AFFINITY), UNSAFE, 1),
+        (finding(), {"pools": ["p", "q"]}, 900),
+        (finding(), {"pools": ["q"]}, NEVER),
+        (finding(pool=""), {"pools": ["p"]}, NEVER),
+        (finding("unused", Kind.ORPHAN_HANDLE, pool="p,q"), {"pools": ["p"]}, NEVER),
+        (finding("malformed", Kind.INVALID_BLOCK), UNSAFE, NEVER),
+    ],
+)
+def test_how_long_garbage_waits(found, spec, seconds):
+    ledger = Ledger()
+    ledger.record("scope", [found], now=0)
+    assert due(ledger, **spec) == seconds
+
+
+@pytest.mark.parametrize(
+    ("between", "then", "seconds"),
+    [
+        ([finding()], finding(), 900),
+        ([finding()], finding("pod-finished"), 900),
+        ([], finding(), 1100),
+        ([finding()], finding(version=2), 1100),
+        ([finding()], finding(handle="other"), 1100),
+    ],
+)
+def test_a_break_or_a_new_handle_or_sequence_number_restarts_the_clock(between, then, seconds):
+    ledger = Ledger()
+    for now, found in ((0, [finding()]), (100, between), (200, [then])):
+        ledger.record("scope", found, now)
+    assert due(ledger) == seconds
+
+
+def test_the_deleted_node_clock_runs_from_when_the_node_went():
+    ledger = Ledger()
+    ledger.node_went("n1", 0)
+    ledger.record("scope", [finding(node_gone=True)], now=500)
+    assert due(ledger) == 500
+    ledger.forget_node("n1")
+    ledger.record("scope", [finding(node_gone=True)], now=600)
+    assert due(ledger) == 660
+
+
+@pytest.mark.parametrize(
+    ("released_at", "seconds"), [(1000, 61), (900, 0), (2000, 1061), (None, NEVER)]
+)
+def test_a_cooldown_runs_on_calicos_clock(released_at, seconds):
+    ledger = Ledger()
+    ledger.record("scope", [finding("cooldown", Kind.COOLING_ADDRESS, released_at=released_at)], 0)
+    assert due(ledger, wall=1000, cooldown=60) == seconds
+
+
+@pytest.mark.parametrize(
+    ("accused", "pods", "change", "is_open"),
+    [
+        (21, 100, {}, True),
+        (20, 100, {}, False),
+        (21, 210, {}, False),
+        (21, 209, {}, True),
+        (99, 100, {"node_gone": True}, False),
+        (99, 100, {"reason": "pod-gone"}, False),
+        (99, 100, {"pod": "a/one-storm"}, False),
+    ],
+)
+def test_the_breaker_needs_both_many_pods_and_a_large_share(accused, pods, change, is_open):
+    found = [replace(finding("address-replaced", pod=f"a/{n}"), **change) for n in range(accused)]
+    breaker = Breaker.weigh(found, pods=pods, limit_percent=10)
+    assert breaker.holds(found[0]) == is_open
+    assert not breaker.holds(finding())

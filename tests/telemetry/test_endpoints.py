@@ -1,0 +1,122 @@
+import gzip
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.lab import world
+from tests.lab.processes import ROOT, eventually
+from tests.lab.product import QUICK
+from tests.support import LEAK, LIVE, RELEASED, leaky_world, settles
+
+
+def test_series_say_what_is_there_and_vanish_with_their_pool_or_node(lab, start):
+    state = leaky_world()
+    state.node("n2")
+    state.running("shop/borrower", "10.0.0.2", "n2")
+    state.add(world.calico("IPReservation", "r", reservedCIDRs=["10.0.1.0/26", "10.0.1.0/27"]))
+    lab.plant(state)
+    lab.configure(**QUICK)
+    controller = start("--calico-metrics")
+    for name, labels, value in [
+        ("ipamgc_leaked_addresses", {"pool": "pool", "reason": "pod-gone"}, 1),
+        ("ipamgc_pool_size_addresses", {"pool": "pool"}, 65536),
+        ("ipamgc_pool_allocated_addresses", {}, 3),
+        ("ipamgc_pool_free_addresses", {}, 65536 - 64 - 3),
+        ("ipamgc_pool_free_blocks", {}, 1022),
+        ("ipamgc_pool_borrowed_addresses", {}, 1),
+        ("ipamgc_pool_fullest_node_addresses", {"node": "n1"}, 2),
+        ("ipamgc_cached_objects", {"resource": "pods"}, 3),
+        ("ipam_allocations_in_use", {"ippool": "pool", "node": "n1"}, 2),
+        ("ipam_allocations_borrowed", {"node": "n2"}, 1),
+        ("ipam_allocations_gc_candidates", {"node": "n1"}, 1),
+        ("ipam_allocations_per_node", {"node": "n2"}, 1),
+        ("ipam_allocations_borrowed_per_node", {"node": "n2"}, 1),
+        ("ipam_blocks", {"node": "n1"}, 1),
+        ("ipam_blocks_per_node", {"node": "n1"}, 1),
+        ("ipam_ippool_size", {}, 65536),
+        ("ipam_ippool_reserved", {}, 64),
+    ]:
+        assert controller.metric(name, **labels) == value, name
+    assert controller.metric("ipamgc_oldest_leak_age_seconds") > 0
+    report = controller.get("/debug/findings").json()
+    assert report["summary"] == {"blocks": 1, "allocations": 3, "inUse": 2, "leaked": 1}
+    assert (report["findings"][0]["ip"], report["findings"][0]["due"][:2]) == (LEAK, "20")
+
+    documented = (ROOT / "docs/metrics.md").read_text()
+    names = {s.name for s in controller.samples() if s.name.startswith("ipam")}
+    assert {
+        n for n in names if n not in documented and not n.endswith(("_bucket", "_sum", "_count"))
+    } == set()
+
+    lab.configure(dryRun=False)
+    controller.wait_for("ipam_allocations_gc_reclamations", 1, ippool="pool", node="n1")
+    lab.api.delete("IPReservation", "r")
+    controller.wait_for("ipam_ippool_reserved", 0)
+    lab.api.delete("Pod", "shop/borrower")
+    lab.api.delete("Node", "n2")
+    controller.wait_for(RELEASED, 2)
+    lab.api.delete("IPPool", "pool")
+    eventually(
+        lambda: not [s for s in controller.samples() if {"pool", "n2"} & set(s.labels.values())]
+    )
+    assert controller.metric("ipam_blocks", ippool="no_ippool") == 1
+
+
+def test_text_from_the_cluster_stays_text_in_logs_labels_and_events(lab, start):
+    state, name = leaky_world(), 'x"\x1b[31m}{\\\nfake 1'
+    state.booked("shop/odd", "10.0.0.2", name)
+    lab.plant(state)
+    controller = start("--calico-metrics", "--log-format=console")
+    settles(lab, [LIVE])
+    eventually(lambda: lab.api.list("Event"))
+    assert "\x1b" not in controller.log.read_text()
+    assert not any(line.startswith("fake") for line in controller.log.read_text().splitlines())
+    assert not any(sample.name == "fake" for sample in controller.samples())
+
+
+def test_profiles_are_bounded_and_taken_one_at_a_time(lab, start):
+    lab.plant(leaky_world())
+    controller = start("--lease-duration=6s", elect=True)
+    stats = controller.get("/debug/memstats").json()
+    assert 0 < stats["rssBytes"] <= stats["peakRssBytes"]
+    assert (stats["caches"]["pods"]["objects"], stats["heapTracing"]) == (2, False)
+    assert min(stats["tasks"], stats["openDescriptors"], stats["caches"]["pods"]["bytes"]) > 0
+    for seconds in ("61", "-1", "nan", "soon"):
+        assert controller.get(f"/debug/pprof/profile?seconds={seconds}").status == 400
+    with ThreadPoolExecutor() as pool:
+        heap = pool.submit(controller.get, "/debug/pprof/heap?seconds=7")
+        eventually(lambda: controller.get("/debug/memstats").json()["heapTracing"])
+        assert controller.get("/debug/pprof/profile?seconds=1").status == 429
+    assert b"inuse_space" in gzip.decompress(heap.result().data)
+    assert controller.get("/debug/memstats").json()["heapTracing"] is False
+    assert controller.logged("standing by") == []
+    assert b"Reflector.run" in controller.get("/debug/pprof/tasks?debug=1").data
+
+
+def test_heap_tracing_from_the_start_shows_the_cache_being_built(lab, start):
+    lab.plant(leaky_world())
+    controller = start("--trace-heap")
+    assert b"PlainTable._insert" in controller.get("/debug/pprof/heap?seconds=0&debug=1").data
+    assert controller.get("/debug/memstats").json()["heapTracing"] is True
+
+
+@pytest.mark.skipif(not shutil.which("go"), reason="go tool pprof needs Go")
+def test_go_tool_pprof_reads_every_profile(lab, start, tmp_path):
+    lab.plant(leaky_world())
+    controller = start()
+    for path, kind in (
+        ("heap?seconds=3", "inuse_space"),
+        ("profile?seconds=2", "cpu"),
+        ("tasks", "tasks"),
+    ):
+        with ThreadPoolExecutor() as pool:
+            reply = pool.submit(controller.get, f"/debug/pprof/{path}")
+            while not reply.done():
+                controller.get("/metrics")
+        (tmp_path / "profile").write_bytes(reply.result().data)
+        command = ["go", "tool", "pprof", "-top", tmp_path / "profile"]
+        top = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        assert f"Type: {kind}" in top
+        assert "BaseEventLoop._run_once" in top or "Reflector.run" in top
