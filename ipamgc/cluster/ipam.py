@@ -138,7 +138,8 @@ def _malformation(spec: BlockSpec) -> str:
     slots, attributes = spec.allocations or [], len(spec.attributes or ())
     if len(slots) != size:
         return f"it has {len(slots)} allocation slots for {size} addresses"
-    if any(index is not None and not 0 <= index < attributes for index in slots):
+    used = [index for index in slots if index is not None]
+    if used and not 0 <= min(used) <= max(used) < attributes:
         return "an allocation points outside its attributes"
     if sorted(spec.unallocated or ()) != [o for o, index in enumerate(slots) if index is None]:
         return "its allocated and unallocated ordinals do not add up to the block"

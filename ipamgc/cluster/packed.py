@@ -5,11 +5,10 @@ Records come back whole. Digests are used only to find candidates, which are the
 name, so a collision costs a lookup and never changes an answer.
 """
 
-import re
 import sqlite3
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -24,7 +23,6 @@ from ipamgc.core.view import Claims
 digest = hash
 
 _BATCH = 500
-_HEX_TAIL = re.compile(r"(?:[0-9a-f]{2}){8,127}\Z")
 _COMMON_PREFIX = "k8s-pod-network."
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder().decode
@@ -35,9 +33,14 @@ def squeeze(text: str) -> bytes:
     """Lossless, and half the size for the IDs and handles that end in hex."""
     common = text.startswith(_COMMON_PREFIX)
     text = text.removeprefix(_COMMON_PREFIX)
-    cut = max(text.rfind("."), text.rfind(":")) + 1
-    tail = bytes.fromhex(text[cut:]) if _HEX_TAIL.match(text, cut) else b""
-    return bytes((common << 7 | len(tail),)) + tail + (text[:cut] if tail else text).encode()
+    cut = (text.rfind(".") + 1) or (text.rfind(":") + 1)
+    try:
+        tail = bytes.fromhex(text[cut:])
+    except ValueError:
+        tail = b""
+    if not 0 < len(tail) < 128 or tail.hex() != text[cut:]:
+        tail, cut = b"", len(text)
+    return bytes((common << 7 | len(tail),)) + tail + text[:cut].encode()
 
 
 def unsqueeze(packed: bytes) -> str:
@@ -74,6 +77,13 @@ class PackedTable(Table[R]):
     def _rows(self, query: str, *values: object) -> list[Any]:
         return self._run(query, values).fetchall()
 
+    def _absent(self, table: str, column: str, ids: list[int]) -> set[int]:
+        query = (
+            "SELECT value FROM json_each(?)"
+            f" WHERE NOT EXISTS (SELECT 1 FROM {table} WHERE {table}.{column}=value)"
+        )
+        return {row[0] for row in self._rows(query, msgspec.json.encode(ids).decode())}
+
     def size_in_bytes(self) -> int:
         return int(self._rows("PRAGMA page_count")[0][0] * self._rows("PRAGMA page_size")[0][0])
 
@@ -89,7 +99,14 @@ class PodTable(PackedTable[Pod]):
         self._twins: set[int] = set()
 
     def get(self, name: str) -> Pod | None:
-        return next((pod for pod in self._with_id(digest(name)) if pod.name == name), None)
+        found = None
+        for pod in self._with_id(digest(name)):
+            if pod.name == name:
+                found = pod
+            else:
+                # Every insert follows a get, so this sees each collision.
+                self._twins.add(digest(name))
+        return found
 
     def _with_id(self, pod_id: int) -> list[Pod]:
         pods = []
@@ -128,8 +145,6 @@ class PodTable(PackedTable[Pod]):
 
     def _insert(self, record: Pod) -> None:
         pod_id, claims = digest(record.name), [*map(_column, record.claims)]
-        if self._rows("SELECT 1 FROM pods WHERE id=?", pod_id):
-            self._twins.add(pod_id)
         flags = record.unreadable, record.finished, record.host_network, record.mirror
         rest = _encode((*flags, record.created, squeeze(record.sandbox), claims))
         self._run(
@@ -160,39 +175,54 @@ class PodTable(PackedTable[Pod]):
         return [row[0] for row in self._rows(query, self._generation, _BATCH)]
 
 
+def _handle_id(name: str) -> int:
+    return digest("handle " + name)
+
+
 class HandleTable(PackedTable[Handle]):
     def __init__(self) -> None:
-        schema = "CREATE TABLE handles (name PRIMARY KEY, generation, rest) WITHOUT ROWID;"
-        super().__init__("ipamhandles", schema)
+        super().__init__(
+            "ipamhandles",
+            "CREATE TABLE handles (id, name, generation, rest, PRIMARY KEY (id, name))"
+            " WITHOUT ROWID;",
+        )
 
     def get(self, name: str) -> Handle | None:
-        for (rest,) in self._rows("SELECT rest FROM handles WHERE name=?", squeeze(name)):
-            why, blocks, deleted, version = _decode(rest)
-            return Handle(name, why, tuple(blocks), deleted, unsqueeze(version))
+        query = "SELECT name, rest FROM handles WHERE id=?"
+        for packed, rest in self._rows(query, _handle_id(name)):
+            if unsqueeze(packed) == name:
+                why, blocks, deleted, version = _decode(rest)
+                return Handle(name, why, tuple(blocks), deleted, unsqueeze(version))
         return None
 
-    def missing(self, names: Iterable[str]) -> set[str]:
-        query = "SELECT 1 FROM handles WHERE name=?"
-        return {name for name in names if not self._rows(query, squeeze(name))}
+    def missing(self, names: Collection[str]) -> set[str]:
+        """A collision can hide one from this report, which decides nothing."""
+        absent = self._absent("handles", "id", [*map(_handle_id, names)])
+        return {name for name in names if _handle_id(name) in absent} if absent else set()
 
-    def names(self) -> Iterator[str]:
-        """Read in batches, so that the table may change meanwhile."""
-        query, after = "SELECT name FROM handles WHERE name>? ORDER BY name LIMIT ?", b""
-        while rows := self._rows(query, after, _BATCH):
-            yield from (unsqueeze(row[0]) for row in rows)
-            after = rows[-1][0]
+    def unmentioned(self, blocks: "BlockTable") -> Iterator[list[str]]:
+        """In batches, so that the tables may change meanwhile."""
+        query, start = "SELECT id FROM handles WHERE id>=? ORDER BY id LIMIT ?", -(1 << 63)
+        while start < 1 << 63 and (ids := [row[0] for row in self._rows(query, start, _BATCH)]):
+            yield [
+                unsqueeze(row[0])
+                for handle_id in blocks._absent("mentions", "what", ids)
+                for row in self._rows("SELECT name FROM handles WHERE id=?", handle_id)
+            ]
+            start = ids[-1] + 1
 
     def _insert(self, record: Handle) -> None:
         rest = _encode((record.unreadable, record.blocks, record.deleted, squeeze(record.version)))
-        row = squeeze(record.name), self._generation, rest
-        self._run("INSERT INTO handles VALUES (?,?,?)", row)
+        row = _handle_id(record.name), squeeze(record.name), self._generation, rest
+        self._run("INSERT INTO handles VALUES (?,?,?,?)", row)
 
     def _delete(self, record: Handle) -> None:
-        self._run("DELETE FROM handles WHERE name=?", (squeeze(record.name),))
+        key = _handle_id(record.name), squeeze(record.name)
+        self._run("DELETE FROM handles WHERE id=? AND name=?", key)
 
     def _renew(self, name: str) -> None:
-        query = "UPDATE handles SET generation=? WHERE name=?"
-        self._run(query, (self._generation, squeeze(name)))
+        query = "UPDATE handles SET generation=? WHERE id=? AND name=?"
+        self._run(query, (self._generation, _handle_id(name), squeeze(name)))
 
     def _outdated(self) -> list[str]:
         query = "SELECT name FROM handles WHERE generation<? LIMIT ?"
@@ -200,15 +230,14 @@ class HandleTable(PackedTable[Handle]):
 
 
 def nodes_of(block: Block) -> set[str]:
-    return {block.host, *(allocation.node for allocation in block.allocations)} - {""}
+    return {block.host, *[allocation.node for allocation in block.allocations]} - {""}
 
 
 def _mentions(block: Block) -> set[int]:
-    return {
-        *(digest("handle " + name) for name in block.handle_names),
-        *(digest("pod " + a.pod) for a in block.allocations if a.pod),
-        *(digest("node " + name) for name in nodes_of(block)),
-    }
+    names = ["handle " + name for name in block.handle_names]
+    names += ["pod " + a.pod for a in block.allocations if a.pod]
+    names += ["node " + name for name in nodes_of(block)]
+    return set(map(digest, names))
 
 
 class BlockTable(PackedTable[Block]):
@@ -289,10 +318,12 @@ class BlockTable(PackedTable[Block]):
         return int(self._rows("SELECT id FROM blocks WHERE name=?", record.name)[0][0])
 
     def _store(self, block_id: int | None, record: Block, mentioned: set[int]) -> None:
-        by_node = _encode(dict(Counter(a.node for a in record.allocations)))
+        by_node = _encode(dict(Counter([a.node for a in record.allocations])))
         query = "UPDATE blocks SET host=?, generation=?, by_node=? WHERE id=?"
         self._run(query, (record.host, self._generation, by_node, block_id))
-        body = zlib.compress(_encode(record), 1)
+        # A small window and table: setting up the usual ones takes longer than the work.
+        packer = zlib.compressobj(level=1, wbits=12, memLevel=5)
+        body = packer.compress(_encode(record)) + packer.flush()
         self._run("INSERT OR REPLACE INTO bodies VALUES (?,?)", (block_id, body))
         self._mention(block_id, before=mentioned, after=_mentions(record))
 

@@ -1,5 +1,6 @@
 """Judges the cache, or the dirty part of it, and writes what it finds in the ledger."""
 
+import itertools
 from collections.abc import Awaitable, Callable, Container, Iterable
 from typing import NamedTuple
 
@@ -69,10 +70,12 @@ class Surveyor:
             self._block(name, now, unjudgeable)
             await breather.breathe()
 
-        for names in (handles, cache.handle_table.names() if dirty.everything else ()):
+        unused = cache.handle_table.unmentioned(cache.block_table) if dirty.everything else ()
+        for names in itertools.chain([handles], unused):
             for name in names:
                 self._handle(name, now)
                 await breather.breathe()
+            await breather.breathe()
         await self._capacity(now, unjudgeable, blockless=dirty.everything)
         for node in ledger.gone_nodes():
             if cache.node(node) or not cache.blocks_with_node(node):

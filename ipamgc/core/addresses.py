@@ -2,6 +2,7 @@
 
 import ipaddress
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 Address = int
@@ -54,6 +55,8 @@ def format_address(address: Address) -> str:
     return str(ipaddress.IPv4Address(address))
 
 
+# One change to a block asks for its span several times.
+@lru_cache(maxsize=1024)
 def parse_cidr(text: str, *, strict: bool = True) -> Span:
     """Raise ValueError unless the text is a network. Strict also refuses host bits."""
     network = ipaddress.ip_network(text, strict=strict)

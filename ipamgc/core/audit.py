@@ -73,6 +73,8 @@ def audit_blockless(address: Address, claims: list[Claim], pool: str) -> list[Fi
 def _claim_faults(
     claims: list[Claim], allocation: Allocation | None
 ) -> list[tuple[Kind, str, Claim, str]]:
+    if allocation and allocation.node and len(claims) == 1 and claims[0].node == allocation.node:
+        return []
     # A terminating pod shows its address for a moment after the CNI has returned it.
     holders = [claim for claim in claims if not claim.terminating]
     if not holders:

@@ -5,7 +5,7 @@ from collections.abc import Container
 from ipamgc.core.addresses import IPV6, Address, block_name, format_address, parse_cidr
 from ipamgc.core.findings import Finding, Kind
 from ipamgc.core.model import Block, Owner, Pool
-from ipamgc.core.verdicts import Judge, Outcome, bookings
+from ipamgc.core.verdicts import Booking, Judge, Outcome, bookings
 from ipamgc.core.view import View, pool_of
 
 TOMBSTONE = "tombstone"
@@ -32,15 +32,16 @@ def address_garbage(
     judge: Judge, block: Block, only: Container[Address | None] | None = None
 ) -> list[Finding]:
     """The block's leaked and cooling addresses."""
-    if block.problem or block.deleted:
+    span = block.span
+    if block.problem or block.deleted or span is None:
         return []
     found: list[Finding] = []
     claims = judge.claims(block)
-    for booking in bookings(block):
-        _, address, allocation = booking
+    for allocation in block.allocations:
+        address = span.first + allocation.ordinal
         if address in claims or (only is not None and address not in only):
             continue
-        verdict = judge.verdict(booking)
+        verdict = judge.verdict(Booking(block, address, allocation))
         if verdict.outcome is Outcome.KEEP:
             continue
         leaked = verdict.outcome is Outcome.LEAK

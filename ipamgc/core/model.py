@@ -100,8 +100,8 @@ class Block(Record, frozen=True):
     @property
     def handle_names(self) -> set[str]:
         """Calico stores a handle under its ID in lower case."""
-        handles = (*self.loose_handles, *(a.handle for a in self.allocations))
-        return {handle.lower() for handle in handles if handle}
+        handles = [*self.loose_handles, *[a.handle for a in self.allocations]]
+        return set(map(str.lower, handles)) - {""}
 
 
 class Handle(Record, frozen=True):

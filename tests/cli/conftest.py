@@ -28,7 +28,13 @@ def on_terminal():
         plain = {k: v for k, v in environment(TERM="xterm").items() if k != "NO_COLOR"}
         command = [*IPAMGC, *map(str, arguments)]
         process = subprocess.Popen(
-            command, stdin=theirs, stdout=theirs, stderr=theirs, env=plain | (env or {})
+            command,
+            stdin=theirs,
+            stdout=theirs,
+            stderr=theirs,
+            env=plain | (env or {}),
+            # A background shell job starts with Ctrl-C ignored, and would pass that on.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
         os.close(theirs)
         output, asked = b"", False

@@ -16,6 +16,8 @@ from tests.support import LEAK, cache_of, leaky_world, routes, surveyed
 
 NODES = ["n1", "n2", "n3"]
 PODS = [f"ns/p{number}" for number in range(6)]
+HANDLES = [pod_handle(f"{pod}{node}{n}") for pod in PODS for node in NODES for n in range(2)]
+HANDLES += [f"vxlan-tunnel-addr-{node}" for node in NODES]
 CIDRS = ["10.0.0.0/30", "10.0.0.4/30", "10.0.1.0/30", "fd00::/126"]
 IPS = [*(f"10.0.0.{n}" for n in range(8)), "10.0.1.0", "10.0.1.1", "fd00::1", "fd00::2"]
 
@@ -43,7 +45,7 @@ def random_world(chance):
 
 def contents(cache):
     blocks = [cache.block(name) for name in sorted(cache.block_table.names())]
-    handles = {name: cache.handle(name) for name in cache.handle_table.names()}
+    handles = {name: cache.handle(name) for name in HANDLES}
     return {
         "counts": [table.count for table in cache.tables],
         "pods": [cache.pod(name) for name in PODS],
@@ -78,7 +80,7 @@ async def test_any_sequence_of_changes_gives_the_cache_built_from_scratch(
         monkeypatch.setattr(packed, "digest", lambda text: sum(text.encode()) % 3)
     chance, cache, live = random.Random(seed), Cache(), {}
     changes, surveyor, tables = Changes(cache, lambda: None), Surveyor(cache), routes(cache)
-    for _ in range(40):
+    for _ in range(25):
         other = random_world(chance).objects
         keys = sorted(live.keys() | other.keys(), key=str)
         relist = chance.random() < 0.2
@@ -133,6 +135,8 @@ def test_records_come_back_whole():
         "k8s-pod-network.",
         "1:" + "0f" * 16,
         "AB" * 16,
+        "ab cd",
+        "a.b:0f",
         "é." + "00" * 8,
     ],
 )

@@ -48,12 +48,18 @@ class Api:
         self.url, self.calico, self._token = url, calico, token
         self._http = urllib3.PoolManager(ca_certs=ca, maxsize=32, retries=False, timeout=120)
 
-    def request(self, method, path, body=None, content_type="application/json", **query):
+    def request(
+        self, method, path, body=None, content_type="application/json", accept="*/*", **query
+    ):
         response = self._http.request(
             method,
             self.url + path + (f"?{urlencode(query)}" if query else ""),
             body=None if body is None else json.dumps(body),
-            headers={"Authorization": f"Bearer {self._token}", "Content-Type": content_type},
+            headers={
+                "Authorization": f"Bearer {self._token}",
+                "Content-Type": content_type,
+                "Accept": accept,
+            },
         )
         if response.status >= 300:
             raise ApiFailure(response.status, response.data.decode())
@@ -92,7 +98,8 @@ class Api:
         return self.request("GET", self.path(kind), **query)["items"]
 
     def names(self, kind):
-        return {item["metadata"]["name"] for item in self.list(kind)}
+        accept = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
+        return {item["metadata"]["name"] for item in self.list(kind, accept=accept) or ()}
 
     def create(self, body, **query):
         body = self.adapt(body)

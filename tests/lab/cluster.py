@@ -10,14 +10,13 @@ from contextlib import suppress
 from pathlib import Path
 
 import urllib3
-import yaml
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from tests.lab import crds
 from tests.lab.api import Api, ApiFailure
 from tests.lab.etcd import Etcd
-from tests.lab.processes import ROOT, eventually, free_port, kill, spawn
+from tests.lab.processes import eventually, free_port, kill, spawn
 from tests.lab.tools import tool
 
 _CRD = "CustomResourceDefinition"
@@ -136,8 +135,10 @@ class Lab:
         return done
 
     def install(self, definitions):
+        present = self.api.names(_CRD)
+        definitions = [d for d in definitions if d["metadata"]["name"] not in present]
         for definition in definitions:
-            self.api.ensure(definition)
+            self.api.create(definition)
         for spec in (definition["spec"] for definition in definitions):
             root = f"/apis/{spec['group']}/{spec['versions'][0]['name']}"
             eventually(lambda: self._serves(root, spec["names"]["plural"]), root)  # noqa: B023
@@ -157,7 +158,7 @@ class Lab:
         for prefix in _RESET:
             self.etcd.delete_prefix(f"/registry/{prefix}/")
         wanted = crds.definitions(schema) if schema else []
-        ours = yaml.safe_load((ROOT / "deploy/crd.yaml").read_text())
+        ours = crds.ours()
         kept = [ours, *wanted] if schema == self.schema else [ours]
         self.uninstall(self.api.names(_CRD) - {d["metadata"]["name"] for d in kept})
         self.install([*wanted, ours])

@@ -1,11 +1,13 @@
 """Calico's own CRDs from CALICO_CRDS, or minimal stand-ins that accept any spec."""
 
 import os
+from functools import cache
 from pathlib import Path
 
 import yaml
 
 from tests.lab.api import CALICO_KINDS, V1, V3, plural
+from tests.lab.processes import ROOT
 
 REAL = ("v3.25.0", "v3.32.1", "v3.32.1-native", "master-87c15906")
 FOLDER = Path(os.environ["CALICO_CRDS"]) if os.environ.get("CALICO_CRDS") else None
@@ -39,11 +41,19 @@ def minimal(version, kind, scope="Cluster"):
     }
 
 
+def _read(file):
+    return yaml.load(file.read_text(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+
+
+@cache
+def ours():
+    return _read(ROOT / "deploy/crd.yaml")
+
+
+@cache
 def definitions(schema):
     if schema in REAL:
-        return [
-            yaml.safe_load(file.read_text()) for file in sorted((FOLDER / schema).glob("*.yaml"))
-        ]
+        return [_read(file) for file in sorted((FOLDER / schema).glob("*.yaml"))]
     version = api_version(schema)
     renamed = {"IPAMConfig": "IPAMConfiguration"} if version == V3 else {}
     return [minimal(version, renamed.get(kind, kind)) for kind in CALICO_KINDS]

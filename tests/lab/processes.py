@@ -51,7 +51,7 @@ def _kill_children():
         kill(child)
 
 
-def eventually(check, what="", timeout=60, interval=0.1):
+def eventually(check, what="", timeout=60, interval=0.2):
     """The first true result of `check`."""
     deadline = time.monotonic() + timeout
     while not (result := check()):

@@ -17,7 +17,7 @@ QUICK = {
     "deletedNodeGracePeriod": "500ms",
     "orphanGracePeriod": "500ms",
     "unsafeShortGrace": True,
-    "sync": {"minInterval": "100ms", "fullScanInterval": "2s"},
+    "sync": {"minInterval": "100ms", "fullScanInterval": "1s"},
     "limits": {"writesPerSecond": 1000},
 }
 
@@ -76,13 +76,14 @@ class Controller:
         eventually(lambda: self.status_of("/readyz") == 200, "/readyz", timeout)
         return self
 
-    def samples(self):
-        families = text_string_to_metric_families(self.get("/metrics").data.decode())
+    def samples(self, prefix=""):
+        lines = self.get("/metrics").data.decode().splitlines(keepends=True)
+        families = text_string_to_metric_families("".join(x for x in lines if x.startswith(prefix)))
         return [sample for family in families for sample in family.samples]
 
     def metric(self, name, **labels):
         matching = (
-            s for s in self.samples() if s.name == name and labels.items() <= s.labels.items()
+            s for s in self.samples(name) if s.name == name and labels.items() <= s.labels.items()
         )
         return sum(sample.value for sample in matching)
 
