@@ -21,6 +21,7 @@ WATCH_SECONDS = 60
 STALL_SECONDS = 5
 # How often to check, with nothing else amiss, that resourceVersions have not gone backwards.
 _PROBE_SECONDS = 600
+_STEADY_SECONDS = 10
 
 
 class Reflector(Generic[R]):
@@ -43,6 +44,7 @@ class Reflector(Generic[R]):
 
     async def run(self) -> NoReturn:
         while True:
+            began = monotonic()
             try:
                 if not self._version:
                     await self._list()
@@ -53,10 +55,14 @@ class Reflector(Generic[R]):
                 else:
                     await self._watch_until_needed()
             except ApiError as error:
+                was_watching = not self.problem
                 self._set_problem(str(error))
                 self._probe_at = 0.0
                 if error.code == 410 or isinstance(error, ReplyTooLargeError):
                     self._version = ""
+                # A load balancer that cuts every long watch is no reason to wait ever longer.
+                if was_watching and monotonic() > began + _STEADY_SECONDS:
+                    self._backoff.reset()
                 delay = self._backoff.next_delay()
                 report = log.info if error.code == 410 else log.warning
                 report(

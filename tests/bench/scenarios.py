@@ -103,7 +103,11 @@ def large(scale):
 
 
 def endurance(scale):
-    state, lifecycles, rounds = even(max(300, round(5000 * scale))), round(100_000 * scale), 10
+    state, lifecycles, rounds = (
+        even(max(300, round(5000 * scale))),
+        round(100_000 * scale),
+        max(2, round(10 * scale)),
+    )
     with loaded(state) as lab, Relay(lab) as relay, ours(lab, relay.kubeconfig) as controller:
         churn, process = Churn(lab, state), psutil.Process(controller.process.pid)
         for done in range(1, rounds + 1):
