@@ -6,6 +6,7 @@ by someone's oversight. Only the claims of other pods, the pools and the indexes
 """
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable, Collection, Iterable
 from typing import Any, TypeVar
 
@@ -20,9 +21,11 @@ from ipamgc.core.verdicts import Judge
 from ipamgc.core.view import Claims
 from ipamgc.kube.client import CONCURRENCY, Body, Client
 from ipamgc.kube.errors import ApiError
-from ipamgc.kube.resources import NODES, PODS, Resource, is_possible_name
+from ipamgc.kube.resources import NODES, PODS, Resource
 
 T = TypeVar("T")
+
+_OBJECT_NAME = re.compile(r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?")
 
 
 async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[object]]) -> None:
@@ -91,9 +94,19 @@ class FreshView:
         if resource is VMS:
             self._read[key] = await vm_is_proven_gone(self._client, name)
             return
-        # Calico cannot have stored a handle under a name that no object can have.
-        storable = resource != self._api.handles or is_possible_name(name)
-        body = await self._client.get(resource, name) if storable else None
+        if resource == self._api.handles and not _OBJECT_NAME.fullmatch(name):
+            self._read[key] = None  # Calico cannot have stored it.
+            return
+        try:
+            body = await self._client.get(resource, name)
+        except ApiError as error:
+            odd = not all(map(_OBJECT_NAME.fullmatch, name.split("/", resource.namespaced)))
+            if not (odd and error.code in (400, 404) and resource in (PODS, NODES)):
+                raise
+            # No retry can prove this one absent, and it must not hold up the rest of its block.
+            doubt = Pod if resource == PODS else Node
+            self._read[key] = doubt(name, "the API server cannot look up this name")
+            return
         self._read[key] = None if body is None else self._sources[resource][1].from_body(body)
         if body and resource not in (PODS, NODES):
             self._bodies[key] = body

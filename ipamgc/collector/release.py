@@ -240,6 +240,9 @@ class Releaser:
         return self._log((due[0], body["spec"]))
 
     async def _mark_for_deletion(self, affinity: Body, last_look: Callable[[], None]) -> Body:
+        # Our own mark, if its reply was lost, is as good as a new one.
+        if affinity["spec"].get("state") == "pendingDeletion":
+            return affinity
         marked = edits.with_state(affinity, "pendingDeletion")
         return await self._writer.update(self._api.affinities, marked, last_look)
 

@@ -173,8 +173,9 @@ class Client:
         asked = response.headers.get("Retry-After", "")
         retry_after = min(int(asked), _LONGEST_RETRY_AFTER_SECONDS) if asked.isdecimal() else 0
         if retry_after or response.status in _OVERLOADED:
-            pause = max(retry_after, self._overload.next_delay())
-            self._quiet_until = max(self._quiet_until, monotonic() + pause)
+            # Refusals of requests that left together count as one.
+            own = self._overload.next_delay() if self._quiet_until <= monotonic() else 0
+            self._quiet_until = max(self._quiet_until, monotonic() + max(retry_after, own))
         return status_error(what, response.status, await _read(response), retry_after)
 
     async def request(self, verb: str, path: str, **options: Any) -> Reply:

@@ -6,7 +6,7 @@ from urllib.parse import quote
 from ipamgc.kube.errors import ApiError
 
 
-def is_possible_name(name: str) -> bool:
+def _is_possible_name(name: str) -> bool:
     """No object can have any other name, and a URL that held one might address something else."""
     return name not in ("", ".", "..") and "/" not in name and "%" not in name
 
@@ -44,7 +44,7 @@ class Resource:
 
 
 def _segment(name: str) -> str:
-    if not is_possible_name(name):
+    if not _is_possible_name(name):
         raise ApiError(f"{name!r} cannot be the name of an object", code=400)
     return quote(name, safe="")
 

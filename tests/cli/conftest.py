@@ -2,6 +2,7 @@ import os
 import pty
 import signal
 import subprocess
+import time
 from contextlib import suppress
 
 import pytest
@@ -43,6 +44,7 @@ def on_terminal():
                 output += chunk
                 if b"[y/N]" in output and not asked:
                     asked = True
+                    time.sleep(1)  # Python misses a signal that comes just before it reads.
                     os.write(ours, answer.encode() + b"\n") if answer else process.send_signal(
                         signal.SIGINT
                     )

@@ -48,7 +48,7 @@ def test_nothing_is_judged_or_written_while_pods_cannot_be_listed(lab, proxy, st
     eventually(lambda: rule.hits >= 4)
     assert (controller.status_of("/healthz"), controller.status_of("/readyz")) == (200, 503)
     assert (proxy.ipam_writes, controller.metric("ipamgc_sync_passes_total")) == ([], 0)
-    assert "pods" in lab.condition("Synced", "False")
+    eventually(lambda: "pods" in lab.condition("Synced", "False"))
     rule.end()
     settles(lab, [LIVE])
 

@@ -67,9 +67,11 @@ def test_series_say_what_is_there_and_vanish_with_their_pool_or_node(lab, start)
 def test_text_from_the_cluster_stays_text_in_logs_labels_and_events(lab, start):
     state, name = leaky_world(), 'x"\x1b[31m}{\\\nfake 1'
     state.booked("shop/odd", "10.0.0.2", name)
+    state.booked("shop/a\n%b", "10.0.0.3")
     lab.plant(state)
     controller = start("--calico-metrics", "--log-format=console")
-    settles(lab, [LIVE])
+    # No pod of that name can be looked up, so it cannot be proven gone.
+    settles(lab, [LIVE, "10.0.0.3"])
     eventually(lambda: lab.api.list("Event"))
     assert "\x1b" not in controller.log.read_text()
     assert not any(line.startswith("fake") for line in controller.log.read_text().splitlines())
