@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from ipamgc.cluster import codecs, workloads
@@ -42,23 +43,23 @@ class CalicoApi:
     def _resource(self, kind: str, plural: str = "") -> Resource:
         return Resource(self.group, self.version, plural or f"{kind.lower()}s", kind)
 
-    @property
+    @cached_property
     def blocks(self) -> Resource:
         return self._resource("IPAMBlock")
 
-    @property
+    @cached_property
     def handles(self) -> Resource:
         return self._resource("IPAMHandle")
 
-    @property
+    @cached_property
     def affinities(self) -> Resource:
         return self._resource("BlockAffinity", "blockaffinities")
 
-    @property
+    @cached_property
     def info(self) -> Resource:
         return self._resource("ClusterInformation")
 
-    @property
+    @cached_property
     def settings(self) -> Resource:
         return self._resource(self.settings_kind)
 

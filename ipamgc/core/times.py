@@ -2,6 +2,7 @@
 
 import re
 from datetime import UTC, datetime
+from functools import lru_cache
 
 DURATION_PATTERN = r"^(0|(([0-9]+(\.[0-9]*)?|\.[0-9]+)(ns|us|µs|ms|s|m|h))+)$"
 
@@ -13,6 +14,7 @@ _GO_TIME = re.compile(r"(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d)(?:\.(\d{1,9}))? ([+-]\d
 NANOSECONDS = 10**9
 
 
+@lru_cache(maxsize=32)
 def parse_duration(text: str) -> float:
     """Seconds in a duration such as 90s or 1h30m."""
     if not re.fullmatch(DURATION_PATTERN, text):

@@ -98,6 +98,7 @@ class Client:
             connector_owner=False,
             headers={"User-Agent": USER_AGENT},
             proxy=self.credentials.configuration.proxy,
+            trust_env=self.credentials.configuration.trust_env,
             middlewares=(sign,),
         )
 

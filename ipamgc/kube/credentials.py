@@ -4,6 +4,7 @@ import asyncio
 import os
 import time
 from pathlib import Path
+from urllib.request import getproxies
 
 import structlog
 from kubernetes_asyncio.client.configuration import Configuration
@@ -74,6 +75,8 @@ class Credentials:
 
     async def _read(self) -> Configuration:
         configuration, life = Configuration(), float(_REREAD_SECONDS)
+        # aiohttp would look for a proxy, in a thread, for every single request.
+        configuration.trust_env = bool(getproxies().keys() & {"http", "https"})
         if self._files is None:
             load_incluster_config(configuration, try_refresh_token=False)
             self.namespace = _own_namespace()

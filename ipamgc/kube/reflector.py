@@ -36,6 +36,9 @@ class Reflector(Generic[R]):
         self._client = client
         self._changed = changed
         self._version = ""
+        # Objects written in one etcd transaction share a version, and a watch can be cut among
+        # them. So after a cut we resume from the version before.
+        self._resume_from = ""
         self._probe_at = 0.0
         self._wanted_as_of = float("-inf")
         self._interrupt: asyncio.Timeout | None = None
@@ -91,7 +94,7 @@ class Reflector(Generic[R]):
     async def _list(self) -> None:
         self._set_problem(self.problem or "listing again")
         began = monotonic()
-        self._version = await list_all(self._client, self.feed)
+        self._version = self._resume_from = await list_all(self._client, self.feed)
         self.lists += 1
         self.current_as_of, self._probe_at = began, monotonic() + _PROBE_SECONDS
 
@@ -129,11 +132,11 @@ class Reflector(Generic[R]):
                 self._interrupt = None
 
     async def _watch(self, seconds: int, until: str = "") -> int:
-        """Follow one watch to its end, and count its changes."""
+        """Follow one watch to its end, and count the new versions in it."""
         resource, began, changes = self.feed.resource, monotonic(), 0
         query: dict[str, str | int] = {
             "watch": "true",
-            "resourceVersion": self._version,
+            "resourceVersion": self._resume_from,
             "allowWatchBookmarks": "true",
             "timeoutSeconds": seconds,
         }
@@ -156,13 +159,15 @@ class Reflector(Generic[R]):
         if framer.mid_event or monotonic() - began < min(seconds * 0.9, 1):
             raise ApiError(f"the {resource.plural} watch ended early")
         self._backoff.reset()
+        if not changes:
+            self._resume_from = self._version
         return changes
 
     def _apply(self, frame: bytes, *, protobuf: bool) -> bool:
         event = read_event(frame, protobuf=protobuf, kind=self.feed.resource.kind)
         if event.type == "BOOKMARK":
             if not _is_before(event.version, self._version):
-                self._version = event.version
+                self._version = self._resume_from = event.version
             return False
         if _is_before(event.version, self._version):
             raise ApiError("resourceVersion went backwards", code=410)
@@ -171,7 +176,9 @@ class Reflector(Generic[R]):
             self.feed.sink.discard(record)
         else:
             self.feed.sink.put(record)
-        self._version = event.version
+        if event.version == self._version:
+            return False
+        self._resume_from, self._version = self._version, event.version
         return True
 
 

@@ -1,6 +1,6 @@
 """API resources and their URLs."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 from urllib.parse import quote
 
 from ipamgc.kube.errors import ApiError
@@ -11,8 +11,7 @@ def _is_possible_name(name: str) -> bool:
     return name not in ("", ".", "..") and "/" not in name and "%" not in name
 
 
-@dataclass(frozen=True)
-class Resource:
+class Resource(NamedTuple):
     group: str
     version: str
     plural: str

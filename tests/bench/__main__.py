@@ -1,5 +1,7 @@
 import argparse
 import json
+import signal
+import sys
 from pathlib import Path
 
 from tests.bench.scenarios import ALL
@@ -32,6 +34,7 @@ def plot(rows, path):
 
 
 def main():
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     parser = argparse.ArgumentParser(description="Measures ipamgc beside its peers. Linux only.")
     parser.add_argument("scenarios", nargs="*", metavar="|".join(ALL), default=list(ALL))
     parser.add_argument("--scale", type=float, default=1, help="a factor on every size")

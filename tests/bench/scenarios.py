@@ -16,21 +16,32 @@ from tests.lab.world import World
 OURS = "ipamgc"
 
 
-def _start_up(lab, pods, *, with_peers=True):
-    work, meter = "start to first pass", Meter(lab)
-    with ours(lab) as controller:
-        figures = meter.read(controller.process.pid) | worst_lag(controller)
-        assert controller.metric("ipamgc_cached_objects", resource="pods") == pods
-        eventually(lambda: open_watches(lab) >= 10)
-        yield (
-            work,
-            OURS,
-            figures | {"pods": pods, "watches": open_watches(lab), "pod bytes": lab.pod_bytes},
-        )
-    for name in collectors.peers() if with_peers else ():
+_START = "start to first pass"
+
+
+def _first_pass(lab, controller, meter, pods):
+    figures = meter.read(controller.process.pid) | worst_lag(controller)
+    assert controller.metric("ipamgc_cached_objects", resource="pods") == pods
+    eventually(lambda: open_watches(lab) >= 10)
+    return (
+        _START,
+        OURS,
+        figures | {"pods": pods, "watches": open_watches(lab), "pod bytes": lab.pod_bytes},
+    )
+
+
+def _peers_start(lab, pods, names):
+    for name in names:
         meter = Meter(lab)
         with peer(lab, name) as process:
-            yield work, name, meter.read(process.pid) | {"pods": pods}
+            yield _START, name, meter.read(process.pid) | {"pods": pods}
+
+
+def _start_up(lab, pods, *, with_peers=True):
+    meter = Meter(lab)
+    with ours(lab) as controller:
+        yield _first_pass(lab, controller, meter, pods)
+    yield from _peers_start(lab, pods, collectors.peers() if with_peers else ())
 
 
 def reference(scale):
@@ -40,7 +51,7 @@ def reference(scale):
 
 
 def medium(scale):
-    pods, seconds = round(50_000 * scale), max(2, round(120 * scale))
+    pods, seconds = round(50_000 * scale), max(2, round(60 * scale))
     state = even(pods)
     with loaded(state) as lab:
         yield from _start_up(lab, pods)
@@ -76,6 +87,7 @@ def large(scale):
         meter = Meter(lab)
         with Relay(lab) as relay, ours(lab, relay.kubeconfig, "--calico-metrics") as controller:
             pid = controller.process.pid
+            yield _first_pass(lab, controller, meter, pods)
             relay.__exit__()
             eventually(lambda: controller.get("/readyz").status == 503)
             time.sleep(3)
@@ -99,7 +111,7 @@ def large(scale):
                 if cache["bytes"] > 2**20
             }
             yield "start, relist, full scan and scrape", OURS, figures
-        yield from _start_up(lab, pods)
+        yield from _peers_start(lab, pods, collectors.peers()[:1])
 
 
 def endurance(scale):

@@ -70,6 +70,16 @@ def test_a_410_on_a_watch_lists_again_and_notices_deletions(lab, proxy, start):
     assert controller.metric("ipamgc_relists_total", resource="pods") == 1
 
 
+def test_a_watch_cut_among_changes_that_share_a_version_loses_none(lab, proxy, start):
+    state = two_pods()
+    doomed = [state.of_kind("Pod")[-1], state.running("shop/doomed-too", "10.0.0.2")]
+    lab.plant(state)
+    proxy.on("watch", "pods", faults.first_event_only, times=1)
+    start()
+    lab.etcd.uproot(doomed)
+    settles(lab, [LIVE])
+
+
 def test_a_silent_watch_is_noticed_and_replaced(lab, proxy, start):
     lab.plant(two_pods())
     controller = start(program=altered("short-watches"))

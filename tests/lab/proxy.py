@@ -132,7 +132,7 @@ class Proxy:
         except (aiohttp.ClientError, ConnectionError):
             return hang_up(call)
 
-    def _upstream(self, call):
+    def upstream(self, call):
         request = call.request
         names = ("Authorization", "Accept", "Content-Type")
         headers = {name: request.headers[name] for name in names if name in request.headers}
@@ -141,7 +141,7 @@ class Proxy:
         return self._session.request(request.method, url, headers=headers, data=call.body or None)
 
     async def forward(self, call):
-        async with self._upstream(call) as upstream:
+        async with self.upstream(call) as upstream:
             names = ("Content-Type", "Retry-After")
             headers = {name: upstream.headers[name] for name in names if name in upstream.headers}
             if call.verb != "watch":
@@ -198,6 +198,16 @@ async def lose_reply(proxy, call):
 async def drop_connection(proxy, call):
     await proxy.forward(call)
     return hang_up(call)
+
+
+async def first_event_only(proxy, call):
+    """For a protobuf watch."""
+    async with proxy.upstream(call) as upstream:
+        response = web.StreamResponse(headers={"Content-Type": upstream.headers["Content-Type"]})
+        await response.prepare(call.request)
+        size = await upstream.content.readexactly(4)
+        await response.write(size + await upstream.content.readexactly(int.from_bytes(size)))
+        return response
 
 
 async def never_answer(proxy, call):

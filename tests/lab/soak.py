@@ -194,6 +194,7 @@ def soak(lab, *, lifecycles, seed, program=IPAMGC, real_share=0.0, progress=lamb
                 truth.violations += _leftovers(lab, truth)
         finally:
             over.set()
+            truth.counts["started"] = lifecycles  # On Ctrl-C, this stops the machines.
             kill(controllers[-1].process)
     for line in itertools.chain(*(c.logged("released address") for c in controllers)):
         truth.count(f"released: {line['reason']}")
