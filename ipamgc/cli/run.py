@@ -1,6 +1,7 @@
 """`ipamgc run`."""
 
 import json
+import sys
 from typing import Any
 
 import click
@@ -88,6 +89,8 @@ def _initial_config(text: str) -> dict[str, Any]:
 def run(log_level: str, log_format: str, **options: Any) -> None:
     import asyncio
 
+    # structlog imports rich if it can, for tracebacks that we do not draw. That is 3 MiB.
+    sys.modules.setdefault("rich", None)  # type: ignore[arg-type]
     import structlog
 
     from ipamgc.telemetry import logs

@@ -5,6 +5,7 @@ Records come back whole. Digests are used only to find candidates, which are the
 name, so a collision costs a lookup and never changes an answer.
 """
 
+import itertools
 import sqlite3
 import zlib
 from collections import Counter
@@ -88,6 +89,28 @@ class PackedTable(Table[R]):
         return int(self._rows("PRAGMA page_count")[0][0] * self._rows("PRAGMA page_size")[0][0])
 
 
+class _NodeIds:
+    """Small numbers for the node names that rows refer to, for as long as any does."""
+
+    def __init__(self) -> None:
+        self.ids: dict[str, int] = {}
+        self.names: dict[int, str] = {}
+        self._uses: Counter[str] = Counter()
+        self._unused = itertools.count()
+
+    def acquire(self, name: str) -> int:
+        if name not in self.ids:
+            self.ids[name] = number = next(self._unused)
+            self.names[number] = name
+        self._uses[name] += 1
+        return self.ids[name]
+
+    def release(self, name: str) -> None:
+        self._uses[name] -= 1
+        if not self._uses[name]:
+            del self._uses[name], self.names[self.ids.pop(name)]
+
+
 class PodTable(PackedTable[Pod]):
     def __init__(self) -> None:
         super().__init__(
@@ -97,6 +120,7 @@ class PodTable(PackedTable[Pod]):
                CREATE TABLE claims (address, pod, PRIMARY KEY (address, pod)) WITHOUT ROWID;""",
         )
         self._twins: set[int] = set()
+        self._nodes = _NodeIds()
 
     def get(self, name: str) -> Pod | None:
         found = None
@@ -114,11 +138,14 @@ class PodTable(PackedTable[Pod]):
         for name, node, terminating, rest in self._rows(query, pod_id):
             why, finished, host, mirror, created, sandbox, claims = _decode(rest)
             state = finished, host, mirror, bool(terminating), created, unsqueeze(sandbox)
-            pods.append(Pod(name, why, node, *state, tuple(map(_address, claims))))
+            pods.append(
+                Pod(name, why, self._nodes.names[node], *state, tuple(map(_address, claims)))
+            )
         return pods
 
     def claims(self, span: Span, limit: int = -1) -> Claims:
         found: Claims = {}
+        nodes = self._nodes.names
         for column, pod_id, name, node, terminating in self._rows(
             "SELECT address, id, name, node, terminating FROM claims JOIN pods ON pods.id=pod"
             " WHERE address BETWEEN ? AND ? LIMIT ?",
@@ -128,15 +155,16 @@ class PodTable(PackedTable[Pod]):
             address = _address(column)
             if pod_id in self._twins and address not in (self.get(name) or Pod("")).claims:
                 continue
-            found.setdefault(address, []).append(Claim(name, node, bool(terminating)))
+            found.setdefault(address, []).append(Claim(name, nodes[node], bool(terminating)))
         return found
 
     def names_on(self, nodes: Iterable[str]) -> dict[str, set[str]]:
         """Reads the whole table, so ask for many nodes at once."""
         found: dict[str, set[str]] = {node: set() for node in nodes}
         query = "SELECT node, name FROM pods WHERE node IN (SELECT value FROM json_each(?))"
-        for node, name in self._rows(query, msgspec.json.encode(list(found)).decode()):
-            found[node].add(name)
+        ids = [self._nodes.ids[node] for node in found if node in self._nodes.ids]
+        for node, name in self._rows(query, msgspec.json.encode(ids).decode()):
+            found[self._nodes.names[node]].add(name)
         return found
 
     def namespaces(self, most: int) -> list[str]:
@@ -145,11 +173,12 @@ class PodTable(PackedTable[Pod]):
 
     def _insert(self, record: Pod) -> None:
         pod_id, claims = digest(record.name), [*map(_column, record.claims)]
+        node = self._nodes.acquire(record.node)
         flags = record.unreadable, record.finished, record.host_network, record.mirror
         rest = _encode((*flags, record.created, squeeze(record.sandbox), claims))
         self._run(
             "INSERT INTO pods VALUES (?,?,?,?,?,?)",
-            (pod_id, record.name, record.node, int(record.terminating), self._generation, rest),
+            (pod_id, record.name, node, int(record.terminating), self._generation, rest),
         )
         self._claim(pod_id, claims)
 
@@ -160,6 +189,7 @@ class PodTable(PackedTable[Pod]):
     def _delete(self, record: Pod) -> None:
         pod_id = digest(record.name)
         self._run("DELETE FROM pods WHERE id=? AND name=?", (pod_id, record.name))
+        self._nodes.release(record.node)
         for address in record.claims:
             self._run("DELETE FROM claims WHERE address=? AND pod=?", (_column(address), pod_id))
         if pod_id in self._twins:

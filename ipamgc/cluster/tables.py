@@ -22,7 +22,8 @@ class Table(ABC, Generic[R]):
         self.listener: Callable[[R | None, R | None], None] = lambda old, new: None
         self.count = 0
         self.unreadable = 0
-        self._generation = 0
+        # SQLite stores 0 and 1 in no bytes, so from there a relist would grow every row.
+        self._generation = 2
 
     @abstractmethod
     def get(self, name: str) -> R | None: ...

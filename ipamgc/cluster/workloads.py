@@ -190,7 +190,7 @@ def pod_from_protobuf(raw: Raw) -> Pod:
         return _pod(
             "/".join((meta.namespace or "default", _required(meta.name))),
             meta.annotations,
-            [status.ip, *(entry.ip for entry in status.ips)],
+            [status.ip, *[entry.ip for entry in status.ips]],
             node=spec.node + "",
             phase=status.phase,
             host_network=spec.host_network,
