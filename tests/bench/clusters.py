@@ -23,18 +23,19 @@ def _pod_key(number, namespaces):
     return f"team-{number % namespaces}/{name}"
 
 
-def even(pods, *, namespaces=100, crowded=0, per_node=PODS_A_NODE):
+def even(pods, *, namespaces=100, crowded=0, per_node=PODS_A_NODE, prefix=26):
     """`crowded` of the pods are on one node. Every node has a tunnel address, as under VXLAN."""
     state = World(bare=True)
-    state.pool("pool", "10.0.0.0/8")
+    state.pool("pool", "10.0.0.0/8", blockSize=prefix)
+    step = 1 << (32 - prefix)
     full, rest = divmod(pods - crowded, per_node)
-    starts, numbers = (_FIRST + 64 * block for block in itertools.count()), itertools.count()
+    starts, numbers = (_FIRST + step * block for block in itertools.count()), itertools.count()
     for index, size in enumerate(filter(None, [crowded, *[per_node] * full, rest])):
         node, ips = f"ip-172-31-{index // 250}-{index % 250}.eu-west-1.compute.internal", []
         while len(ips) <= size:
             start = next(starts)
-            state.block(f"{start}/26", node)
-            ips += [str(start + ordinal) for ordinal in range(64)]
+            state.block(f"{start}/{prefix}", node)
+            ips += [str(start + ordinal) for ordinal in range(step)]
         state.node(node, annotations={"projectcalico.org/IPv4VXLANTunnelAddr": ips[0]})
         state.tunnel(ips[0], node)
         for ip in ips[1 : size + 1]:

@@ -115,8 +115,9 @@ def large(scale):
 
 
 def endurance(scale):
+    """With small blocks, which the API server can take faster."""
     state, lifecycles, rounds = (
-        even(max(300, round(5000 * scale))),
+        even(max(300, round(5000 * scale)), per_node=5, prefix=29),
         round(100_000 * scale),
         max(2, round(10 * scale)),
     )
@@ -124,7 +125,7 @@ def endurance(scale):
         churn, process = Churn(lab, state), psutil.Process(controller.process.pid)
         for done in range(1, rounds + 1):
             meter = Meter(lab, process.pid)
-            rate = churn.run(lifecycles // rounds, 200)
+            rate = churn.run(lifecycles // rounds, 300)
             collectors.until_idle(process)
             relay.cut()
             time.sleep(1.5)
