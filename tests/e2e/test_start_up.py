@@ -26,6 +26,20 @@ def test_no_kubeconfig(lab):
     assert "pass --kubeconfig" in last_words(lab, "/nonexistent/kubeconfig")
 
 
+def test_a_user_with_no_home(lab):
+    unknown_user = "import pwd; pwd.getpwuid = {}.__getitem__; import ipamgc.__main__"
+    lab.plant(leaky_world())
+    done = subprocess.run(
+        [sys.executable, "-c", unknown_user, "check", "--kubeconfig", lab.kubeconfig],
+        env={name: value for name, value in os.environ.items() if name != "HOME"},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert (done.returncode, done.stderr) == (1, "")
+    assert LEAK in done.stdout
+
+
 def test_a_broken_kubeconfig_or_unknown_context(lab, tmp_path):
     (tmp_path / "broken").write_text("{{{")
     assert "repair it" in last_words(lab, str(tmp_path / "broken"))
