@@ -30,6 +30,8 @@ _PB = declare(
     Unknown={"type": (1, "TypeMeta"), "raw": (2, "bytes")},
     ListMeta={"version": (2, "string"), "next": (3, "string")},
     List={"metadata": (1, "ListMeta"), "items": (2, "[]bytes")},
+    # Unknown again, read in one step: each copy of a page costs more than parsing it.
+    WrappedList={"type": (1, "TypeMeta"), "list": (2, "List")},
     ObjectMeta={"version": (6, "string")},
     Object={"metadata": (1, "ObjectMeta")},
     Extension={"raw": (1, "bytes")},
@@ -77,18 +79,22 @@ _decode_list = msgspec.json.Decoder(_List).decode
 _decode_event = msgspec.json.Decoder(_Event).decode
 
 
-def _unwrap(body: bytes) -> tuple[str, bytes]:
+def _parse(message: str, body: bytes) -> Any:
     if not body.startswith(_MAGIC):
         raise DecodeError("no Kubernetes prefix")
-    unknown = _PB["Unknown"].FromString(memoryview(body)[len(_MAGIC) :])
+    return _PB[message].FromString(memoryview(body)[len(_MAGIC) :])
+
+
+def _unwrap(body: bytes) -> tuple[str, bytes]:
+    unknown = _parse("Unknown", body)
     return unknown.type.kind, unknown.raw
 
 
 def read_page(body: bytes, *, protobuf: bool, kind: str) -> Page:
     try:
         if protobuf:
-            found, raw = _unwrap(body)
-            message = _PB["List"].FromString(raw)
+            wrapped = _parse("WrappedList", body)
+            found, message = wrapped.type.kind, wrapped.list
             page = Page(message.metadata.version, message.metadata.next, message.items)
         else:
             listed = _decode_list(body)
