@@ -5,7 +5,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ipamgc.cluster.packed import BlockTable, HandleTable, PodTable
+from ipamgc.cluster.packed.blocks import BlockTable
+from ipamgc.cluster.packed.handles import HandleTable
+from ipamgc.cluster.packed.pods import PodTable
 from ipamgc.cluster.tables import PlainTable, Table
 from ipamgc.core.addresses import Address, Span, block_name
 from ipamgc.core.model import (

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from ipamgc.cluster import codecs
 from ipamgc.cluster.cache import Cache
 from ipamgc.cluster.calico import VMIS, VMS, CalicoApi
-from ipamgc.cluster.packed import nodes_of
+from ipamgc.cluster.packed.blocks import nodes_of
 from ipamgc.cluster.tables import Table
 from ipamgc.core.addresses import Span
 from ipamgc.core.model import Affinity, Block, Claim, Handle, Node, Pod, Pool

@@ -1,4 +1,4 @@
-"""Tables of slim records. The plain one is here; the packed ones are in packed.py."""
+"""Tables of slim records. The plain one is here; the packed ones are in packed/."""
 
 import sys
 from abc import ABC, abstractmethod

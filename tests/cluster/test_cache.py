@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from ipamgc.cluster import packed
 from ipamgc.cluster.cache import Cache
 from ipamgc.cluster.changes import Changes
+from ipamgc.cluster.packed.base import squeeze, unsqueeze
 from ipamgc.collector.survey import Surveyor
 from ipamgc.core.addresses import LAST_ADDRESS, Span
 from ipamgc.core.findings import Kind
@@ -77,7 +77,9 @@ async def test_any_sequence_of_changes_gives_the_cache_built_from_scratch(
     seed, collide, monkeypatch
 ):
     if collide:
-        monkeypatch.setattr(packed, "digest", lambda text: sum(text.encode()) % 3)
+        for table in ("pods", "handles", "blocks"):
+            digest = f"ipamgc.cluster.packed.{table}.digest"
+            monkeypatch.setattr(digest, lambda text: sum(text.encode()) % 3)
     chance, cache, live = random.Random(seed), Cache(), {}
     changes, surveyor, tables = Changes(cache, lambda: None), Surveyor(cache), routes(cache)
     for _ in range(25):
@@ -141,7 +143,7 @@ def test_records_come_back_whole():
     ],
 )
 def test_squeezing_loses_nothing(text):
-    assert packed.unsqueeze(packed.squeeze(text)) == text
+    assert unsqueeze(squeeze(text)) == text
 
 
 async def following(world):
