@@ -7,6 +7,7 @@ import random
 import time
 from contextlib import contextmanager
 
+from tests.bench.collectors import all_watches
 from tests.bench.objects import Encoder
 from tests.lab import world
 from tests.lab.api import ApiFailure, key_of
@@ -57,6 +58,7 @@ def loaded(state):
             _warm(lab, kind)
         lab.pod_bytes = len(json.dumps(lab.api.list("Pod", limit=1)[0], separators=(",", ":")))
         assert lab.pod_bytes >= 8000, lab.pod_bytes
+        lab.own_watches = all_watches(lab)
         yield lab
 
 

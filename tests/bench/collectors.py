@@ -45,16 +45,21 @@ def _api_samples(lab, name):
 
 
 def _is_a_collectors(labels):
-    """The API server's own loops use neither Calico's groups nor ours, nor pods or nodes."""
+    """Leaves out the requests of the API server's own loops."""
     return labels["group"].endswith(("projectcalico.org", "ipamgc.io")) or labels["resource"] in (
         "pods",
         "nodes",
     )
 
 
-def open_watches(lab):
+def all_watches(lab):
     samples = _api_samples(lab, "apiserver_longrunning_requests")
     return int(sum(s.value for s in samples if _is_a_collectors(s.labels)))
+
+
+def open_watches(lab):
+    """Less those that the API server keeps on itself."""
+    return all_watches(lab) - lab.own_watches
 
 
 class Meter:
