@@ -6,7 +6,7 @@ import os
 import signal
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, suppress
-from typing import Any
+from typing import Any, cast
 
 import kopf
 import structlog
@@ -121,6 +121,8 @@ class Operator:
                 tasks = await kopf.spawn_tasks(
                     registry=self._handlers(api),
                     settings=self._kopf_settings(),
+                    # Else kopf looks up the user's name, and a container's user may have none.
+                    identity=cast(Any, self._controller.identity),
                     standalone=True,
                     clusterwide=True,
                     stop_flag=self._stopping,

@@ -26,18 +26,14 @@ def test_no_kubeconfig(lab):
     assert "pass --kubeconfig" in last_words(lab, "/nonexistent/kubeconfig")
 
 
-def test_a_user_with_no_home(lab):
+def test_a_user_with_no_name_and_no_home(lab, monkeypatch):
+    for variable in ("HOME", "USER", "USERNAME", "LOGNAME", "LNAME"):
+        monkeypatch.delenv(variable, raising=False)
     unknown_user = "import pwd; pwd.getpwuid = {}.__getitem__; import ipamgc.__main__"
     lab.plant(leaky_world())
-    done = subprocess.run(
-        [sys.executable, "-c", unknown_user, "check", "--kubeconfig", lab.kubeconfig],
-        env={name: value for name, value in os.environ.items() if name != "HOME"},
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    assert (done.returncode, done.stderr) == (1, "")
-    assert LEAK in done.stdout
+    lab.configure(**QUICK, dryRun=False)
+    with Controller(lab.folder, lab.kubeconfig, program=(sys.executable, "-c", unknown_user)):
+        settles(lab, [LIVE])
 
 
 def test_a_broken_kubeconfig_or_unknown_context(lab, tmp_path):
