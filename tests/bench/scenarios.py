@@ -149,7 +149,7 @@ def endurance(scale):
 
 def _until_no_ipam(lab):
     kinds = ("IPAMBlock", "IPAMHandle", "BlockAffinity")
-    eventually(lambda: not any(count(lab, kind) for kind in kinds), timeout=1800, interval=0.2)
+    eventually(lambda: not any(count(lab, kind) for kind in kinds), timeout=300, interval=0.2)
 
 
 def deletion(scale):
@@ -169,7 +169,10 @@ def deletion(scale):
         ):
             pid = running.process.pid if name == OURS else running.pid
             meter = Meter(lab, pid)
-            lab.etcd.uproot(doomed)
+            # One by one, as the API server would: objects in one transaction share a version,
+            # and the peer loses some of those deletions.
+            for body in doomed:
+                lab.etcd.uproot([body])
             _until_no_ipam(lab)
             yield (
                 "nodes and their pods deleted",
