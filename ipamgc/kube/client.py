@@ -28,6 +28,8 @@ USER_AGENT = f"ipamgc/{__version__}"
 REQUEST_TIMEOUT_SECONDS = 15.0
 # Requests in flight, besides watches and the Lease.
 CONCURRENCY = 8
+# Pages of lists in memory. A relist holds them on top of a full cache.
+_PAGES_AT_ONCE = 2
 _LONGEST_RETRY_AFTER_SECONDS = 300
 _OVERLOADED = (429, 503, 504)
 _METHODS = {"create": "POST", "update": "PUT", "patch": "PATCH", "delete": "DELETE"}
@@ -46,6 +48,7 @@ class Client:
         self._encoding = "gzip" if compress else "identity"
         self._transports: dict[str | None, Any] = {}
         self._slots = asyncio.Semaphore(CONCURRENCY)
+        self.page_slots = asyncio.Semaphore(_PAGES_AT_ONCE)
         self._overload = Backoff(0.25, 15)
         self._quiet_until = 0.0
 

@@ -1,9 +1,9 @@
-"""Paged lists, decoded straight into a sink. No more than one page is ever held."""
+"""Paged lists, decoded straight into a sink. Each holds one page at most."""
 
 import asyncio
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import structlog
 
@@ -68,6 +68,23 @@ class Feed(Generic[R]):
         return page, reply.protobuf, len(reply.body)
 
 
+class _Loaded(NamedTuple):
+    version: str
+    next: str
+    items: int
+    size: int
+
+
+async def _load_page(client: Client, feed: Feed[R], **query: str | int) -> _Loaded:
+    async with client.page_slots:
+        page, protobuf, size = await feed.page(client, **query)
+        breather = Breather()
+        for raw in page.items:
+            feed.sink.put(feed.decode(raw, protobuf=protobuf))
+            await breather.breathe()
+    return _Loaded(page.version, page.next, len(page.items), size)
+
+
 async def list_all(
     client: Client, feed: Feed[R], progress: Callable[[int], None] = lambda count: None
 ) -> str:
@@ -81,7 +98,7 @@ async def list_all(
     while True:
         try:
             position = {"continue": token} if token else {}
-            page, protobuf, size = await feed.page(client, limit=limit, **position)
+            page = await _load_page(client, feed, limit=limit, **position)
         except ApiError as error:
             if isinstance(error, ReplyTooLargeError) and limit > 1:
                 limit = max(1, limit // 8)
@@ -96,18 +113,13 @@ async def list_all(
                 feed.sink.begin_generation()
             await asyncio.sleep(backoff.next_delay())
             continue
-        for raw in page.items:
-            feed.sink.put(feed.decode(raw, protobuf=protobuf))
-            await breather.breathe()
-        count += len(page.items)
+        count += page.items
         progress(count)
         # A first page does not clear the count, or an expiring token could loop for ever.
         failures = 0 if token else failures
-        limit = max(1, min(_MOST_PAGE_ITEMS, _PAGE_BYTES * len(page.items) // size))
-        version, token = page.version, page.next
-        del page
-        if not token:
+        limit = max(1, min(_MOST_PAGE_ITEMS, _PAGE_BYTES * page.items // page.size))
+        if not (token := page.next):
             break
     for _ in feed.sink.sweep():
         await breather.breathe()
-    return version
+    return page.version

@@ -1,9 +1,10 @@
 """The two HTTP listeners."""
 
 import asyncio
+import itertools
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import msgspec
 from aiohttp import web
@@ -79,16 +80,20 @@ def _readings(controller: Controller) -> metrics.Readings:
 
 
 def public_routes(controller: Controller, *, calico_metrics: bool) -> list[web.RouteDef]:
-    one_scrape = asyncio.Lock()
-
-    async def scrape(request: web.Request) -> web.Response:
-        async with one_scrape:
-            readings = _readings(controller)
-            families = [metrics.controller_families(readings)]
-            families += [calico_families(readings)] if calico_metrics else []
-            # Series by node make this long enough to be kept off the event loop.
-            body = await asyncio.to_thread(metrics.render, controller.metrics.registry, *families)
-        return web.Response(body=body, headers={"Content-Type": _METRICS_TYPE})
+    async def scrape(request: web.Request) -> web.StreamResponse:
+        readings, breather = _readings(controller), Breather()
+        families = itertools.chain(
+            list(controller.metrics.registry.collect()),
+            metrics.controller_families(readings),
+            calico_families(readings) if calico_metrics else (),
+        )
+        response = web.StreamResponse(headers={"Content-Type": _METRICS_TYPE})
+        with suppress(ConnectionError):  # The scraper has given up.
+            await response.prepare(request)
+            for text in metrics.render(families):
+                await response.write(text)
+                await breather.breathe()
+        return response
 
     async def health(request: web.Request) -> web.Response:
         return _probe(controller.fault, 500)

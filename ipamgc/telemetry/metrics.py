@@ -1,9 +1,10 @@
 """Prometheus metrics. Most are drawn afresh for each scrape, so a series ends with its subject."""
 
+import copy
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -14,6 +15,8 @@ from ipamgc.core.findings import NO_POOL, REPORTED, Kind
 from ipamgc.core.verdicts import LEAK_REASONS
 
 Series = Mapping[Any, float]
+
+_SERIES_A_PIECE = 500
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +35,7 @@ class PassResult:
 
 @dataclass(kw_only=True)
 class Readings:
-    """A copy of the controller's state, safe to render in another thread."""
+    """A copy of the controller's state, so that a scrape shows one moment however long it takes."""
 
     now: float
     result: PassResult | None
@@ -102,13 +105,22 @@ def family(
     return metric
 
 
-def render(registry: prometheus.CollectorRegistry, *families: Iterable[Metric]) -> bytes:
-    class Scrape:
-        def collect(self) -> Iterator[Metric]:
-            for some in (registry.collect(), *families):
-                yield from some
+class _Alone(NamedTuple):
+    metric: Metric
 
-    return prometheus.generate_latest(Scrape())
+    def collect(self) -> list[Metric]:
+        return [self.metric]
+
+
+def render(families: Iterable[Metric]) -> Iterator[bytes]:
+    """In small pieces: series by node run to megabytes, and take long to write out."""
+    for metric in families:
+        piece = copy.copy(metric)
+        for start in range(0, len(metric.samples) or 1, _SERIES_A_PIECE):
+            piece.samples = metric.samples[start : start + _SERIES_A_PIECE]
+            text = prometheus.generate_latest(_Alone(piece))
+            # A family has its HELP and TYPE lines only once.
+            yield text.split(b"\n", 2)[2] if start else text
 
 
 def controller_families(r: Readings) -> Iterator[Metric]:
