@@ -6,8 +6,10 @@ from pathlib import Path
 
 from tests.bench.scenarios import ALL
 
+_PLOTTED = ("reference", "medium", "large")
 
-def plot(rows, path):
+
+def plot(starts, path):
     import matplotlib
 
     matplotlib.use("svg")
@@ -15,7 +17,6 @@ def plot(rows, path):
 
     pyplot.rcParams["svg.fonttype"] = "none"
     figure, axes = pyplot.subplots(figsize=(7, 4), layout="constrained")
-    starts = [row for row in rows if "pods" in row and row["scenario"] != "skewed"]
     for name in dict.fromkeys(row["collector"] for row in starts):
         points = sorted(
             (row["pods"], row["peak MiB"]) for row in starts if row["collector"] == name
@@ -57,7 +58,8 @@ def main():
         for file in sorted(options.output.glob("*.json"))
         for row in json.loads(file.read_text())
     ]
-    plot(rows, options.output / "memory.svg")
+    if starts := [row for row in rows if "pods" in row and row["scenario"] in _PLOTTED]:
+        plot(starts, options.output / "memory.svg")
 
 
 main()

@@ -81,6 +81,15 @@ def skewed(scale):
         yield from _start_up(lab, pods, with_peers=False)
 
 
+def leaky(scale):
+    """As medium, but half of the pods are gone, and their addresses are still in their grace."""
+    state = even(round(50_000 * scale))
+    for pod in state.of_kind("Pod")[::2]:
+        state.remove("Pod", pod["metadata"]["name"], pod["metadata"]["namespace"])
+    with loaded(state) as lab:
+        yield from _start_up(lab, len(state.of_kind("Pod")), with_peers=False)
+
+
 def large(scale):
     pods = round(150_000 * scale)
     with loaded(even(pods)) as lab:
@@ -181,4 +190,4 @@ def deletion(scale):
             )
 
 
-ALL = {f.__name__: f for f in (reference, medium, skewed, large, endurance, deletion)}
+ALL = {f.__name__: f for f in (reference, medium, skewed, leaky, large, endurance, deletion)}
