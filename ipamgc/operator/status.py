@@ -113,9 +113,26 @@ class StatusWriter:
         too_soon = monotonic() < self._written_at + _ROUTINE_GAP_SECONDS
         if status == self._written or (routine and too_soon) or not controller.is_leader:
             return
-        patch = {"status": status.model_dump(by_alias=True, exclude_none=True)}
-        await controller.client.json("patch", CONFIGS.path(config.NAME) + "/status", body=patch)
+        fields = status.model_dump(by_alias=True, exclude_none=True)
+        if controller.foreign_ipam:
+            fields |= self._withdrawn_counts()
+        path = CONFIGS.path(config.NAME) + "/status"
+        await controller.client.json("patch", path, body={"status": fields})
         self._written, self._written_at = status, monotonic()
+
+    @property
+    def _total_released(self) -> int:
+        counts = self._inherited[1].counts if self._inherited else None
+        return self._released + (counts.released if counts else 0)
+
+    def _withdrawn_counts(self) -> dict[str, Any]:
+        """A merge patch keeps what it leaves out, and an old "0 leaked" would now mislead."""
+        counts = dict.fromkeys(Counts.model_fields) | {"released": self._total_released}
+        return {
+            "counts": counts if counts["released"] else None,
+            "findings": None,
+            "lastPass": None,
+        }
 
     def _take_over(self) -> bool:
         body = self._controller.settings.body
@@ -153,7 +170,7 @@ class StatusWriter:
                 blocks=sum(use.blocks for use in result.uses),
                 allocations=sum(use.allocated for use in result.uses),
                 leaked=result.kinds[Kind.LEAKED_ADDRESS],
-                released=self._released + (inherited.counts.released if inherited.counts else 0),
+                released=self._total_released,
             )
             status.findings = {kind.value: result.kinds[kind] for kind in REPORTED}
             status.last_pass = LastPass(

@@ -280,6 +280,18 @@ def test_a_cluster_whose_ipam_we_cannot_see_is_never_called_clean(lab, proxy, st
     assert proxy.ipam_writes == []
 
 
+def test_counts_are_withdrawn_when_ipam_goes_out_of_sight(lab, start):
+    lab.plant(leaky_world())
+    lab.configure(**QUICK, dryRun=False)
+    start()
+    eventually(lambda: lab.status().get("counts", {}).get("released") == 1, "the release")
+    lab.api.patch("ClusterInformation", "default", {"spec": {"clusterType": "k8s,bgp"}})
+    assert "etcd" in lab.condition("DatastoreUsable", "False")
+    status = lab.status()
+    assert status["counts"] == {"released": 1}
+    assert status.keys().isdisjoint({"findings", "lastPass"})
+
+
 def test_in_poll_mode_a_deleted_nodes_pods_are_asked_for_directly(lab, proxy, start):
     state = World()
     state.node("n2")
