@@ -83,6 +83,8 @@ class Meter:
         figures = {
             "peak MiB": int(re.search(r"VmHWM:\s+(\d+)", status)[1]) / 1024,
             "RSS MiB": int(re.search(r"VmRSS:\s+(\d+)", status)[1]) / 1024,
+            # The rest is mapped files, whose pages the kernel drops and reads back at will.
+            "anonymous MiB": int(re.search(r"RssAnon:\s+(\d+)", status)[1]) / 1024,
             "CPU s": _cpu(pid) - self._cpu,
             "server CPU s": _cpu(self._lab.apiserver.pid) - self._server_cpu,
             "wall s": time.monotonic() - self._began,

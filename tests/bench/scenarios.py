@@ -140,9 +140,8 @@ def endurance(scale):
             time.sleep(1.5)
             eventually(lambda: controller.get("/readyz").status == 200 and open_watches(lab) >= 10)
             stats = controller.get("/debug/memstats").json()
-            figures = {
-                key: meter.read(process.pid)[key] for key in ("peak MiB", "RSS MiB")
-            } | worst_lag(controller)
+            read = meter.read(process.pid)
+            figures = {key: read[key] for key in read if "MiB" in key} | worst_lag(controller)
             figures |= {
                 "tasks": stats["tasks"],
                 "descriptors": process.num_fds(),
