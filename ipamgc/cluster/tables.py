@@ -2,7 +2,7 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Generic, TypeVar
 
 import structlog
@@ -51,6 +51,18 @@ class Table(ABC, Generic[R]):
     def _replace(self, old: R, new: R) -> None:
         self._delete(old)
         self._insert(new)
+
+    def _insert_if_all_new(self, records: Sequence[R]) -> bool:
+        """A short cut for a first list. If it returns False, it has changed nothing."""
+        return False
+
+    def put_all(self, records: Sequence[R]) -> None:
+        if self._insert_if_all_new(records):
+            for record in records:
+                self._changed(None, record)
+        else:
+            for record in records:
+                self.put(record)
 
     def put(self, record: R) -> None:
         old = self.get(record.name)

@@ -1,7 +1,7 @@
 """Paged lists, decoded straight into a sink. Each holds one page at most."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -21,6 +21,8 @@ R_contra = TypeVar("R_contra", contravariant=True)
 LIST_TIMEOUT_SECONDS = 60.0
 # Pages are sized by bytes: a pod may be 2 KB or 200, and a block 1 KB or 1,000.
 _PAGE_BYTES = 2 << 20
+# Decoded and stored together, which is quicker, between two turns of the event loop.
+_BATCH_BYTES = 256 << 10
 _FIRST_PAGE_ITEMS = 50
 _MOST_PAGE_ITEMS = 2000
 _TRIES_A_PAGE = 3
@@ -30,6 +32,8 @@ class Sink(Protocol[R_contra]):
     def begin_generation(self) -> None: ...
 
     def put(self, record: R_contra) -> None: ...
+
+    def put_all(self, records: Sequence[R_contra]) -> None: ...
 
     def discard(self, record: R_contra) -> None: ...
 
@@ -75,12 +79,25 @@ class _Loaded(NamedTuple):
     size: int
 
 
+def _batches(items: Iterable[Raw]) -> Iterator[list[Raw]]:
+    batch: list[Raw] = []
+    size = 0
+    for raw in items:
+        batch.append(raw)
+        size += len(raw)
+        if size >= _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
 async def _load_page(client: Client, feed: Feed[R], **query: str | int) -> _Loaded:
     async with client.page_slots:
         page, protobuf, size = await feed.page(client, **query)
         breather = Breather()
-        for raw in page.items:
-            feed.sink.put(feed.decode(raw, protobuf=protobuf))
+        for batch in _batches(page.items):
+            feed.sink.put_all([feed.decode(raw, protobuf=protobuf) for raw in batch])
             await breather.breathe()
     return _Loaded(page.version, page.next, len(page.items), size)
 

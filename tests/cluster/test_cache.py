@@ -11,6 +11,7 @@ from ipamgc.cluster.packed.base import squeeze, unsqueeze
 from ipamgc.collector.survey import Surveyor
 from ipamgc.core.addresses import LAST_ADDRESS, Span
 from ipamgc.core.findings import Kind
+from ipamgc.core.model import Claim, Pod
 from tests.lab.world import World, pod_handle
 from tests.support import LEAK, cache_of, leaky_world, routes, surveyed
 
@@ -97,9 +98,10 @@ async def test_any_sequence_of_changes_gives_the_cache_built_from_scratch(
                 )
         for kind, (table, codec) in tables.items() if relist else ():
             table.begin_generation()
-            for body in live.values():
-                if body["kind"] == kind:
-                    table.put(codec.from_body(body))
+            records = [codec.from_body(body) for body in live.values() if body["kind"] == kind]
+            size = chance.choice([1, 2, 100])
+            for first in range(0, len(records), size):
+                table.put_all(records[first : first + size])
             list(table.sweep())
         await surveyor.survey(changes.take())
         scratch = await surveyed(live.values())
@@ -110,6 +112,16 @@ async def test_any_sequence_of_changes_gives_the_cache_built_from_scratch(
         table.begin_generation()
         list(table.sweep())
     assert contents(cache) == contents(Cache())
+
+
+@pytest.mark.parametrize("batches", [[[0, 1]], [[0], [1]], [[0, 0], [1, 1]], [[0], [0, 1]]])
+def test_pods_listed_under_one_digest_keep_their_own_claims(batches, monkeypatch):
+    monkeypatch.setattr("ipamgc.cluster.packed.pods.digest", lambda name: 7)
+    pods, table = [Pod("ns/a", claims=(1,)), Pod("ns/b", claims=(2,))], Cache().pod_table
+    for batch in batches:
+        table.put_all([pods[index] for index in batch])
+    assert table.claims(Span(0, 3)) == {1: [Claim("ns/a", "")], 2: [Claim("ns/b", "")]}
+    assert table.count == 2
 
 
 def test_records_come_back_whole():

@@ -1,6 +1,6 @@
 """Handles by name."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from ipamgc.cluster.packed.base import (
     BATCH,
@@ -13,6 +13,8 @@ from ipamgc.cluster.packed.base import (
 )
 from ipamgc.cluster.packed.blocks import BlockTable
 from ipamgc.core.model import Handle
+
+_INSERT = "INSERT INTO handles VALUES (?,?,?,?)"
 
 
 def _handle_id(name: str) -> int:
@@ -51,10 +53,18 @@ class HandleTable(PackedTable[Handle]):
             ]
             start = ids[-1] + 1
 
+    def _insert_if_all_new(self, records: Sequence[Handle]) -> bool:
+        ids = [_handle_id(record.name) for record in records]
+        if all_new := len(self._absent("handles", "id", ids)) == len(records):
+            self._db.executemany(_INSERT, list(map(self._row, ids, records)))
+        return all_new
+
     def _insert(self, record: Handle) -> None:
+        self._run(_INSERT, self._row(_handle_id(record.name), record))
+
+    def _row(self, handle_id: int, record: Handle) -> tuple[object, ...]:
         rest = encode((record.unreadable, record.blocks, record.deleted, squeeze(record.version)))
-        row = _handle_id(record.name), squeeze(record.name), self._generation, rest
-        self._run("INSERT INTO handles VALUES (?,?,?,?)", row)
+        return handle_id, squeeze(record.name), self._generation, rest
 
     def _delete(self, record: Handle) -> None:
         key = _handle_id(record.name), squeeze(record.name)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import msgspec
 
@@ -61,7 +61,7 @@ class PodTable(PackedTable[Pod]):
             if pod.name == name:
                 found = pod
             else:
-                # Every insert follows a get, so this sees each collision.
+                # Every insert that could collide follows a get, so this sees each collision.
                 self._twins.add(digest(name))
         return found
 
@@ -104,20 +104,29 @@ class PodTable(PackedTable[Pod]):
         query = "SELECT DISTINCT substr(name, 1, instr(name, '/') - 1) FROM pods LIMIT ?"
         return [row[0] for row in self._rows(query, most)]
 
-    def _insert(self, record: Pod) -> None:
-        pod_id, claims = digest(record.name), [*map(to_column, record.claims)]
-        node = self._nodes.acquire(record.node)
-        flags = record.unreadable, record.finished, record.host_network, record.mirror
-        rest = encode((*flags, record.created, squeeze(record.sandbox), claims))
-        self._run(
-            "INSERT INTO pods VALUES (?,?,?,?,?,?)",
-            (pod_id, record.name, node, int(record.terminating), self._generation, rest),
-        )
-        self._claim(pod_id, claims)
+    def _insert_if_all_new(self, records: Sequence[Pod]) -> bool:
+        # Two that share a digest count as one here, and so go the long way, past get.
+        ids = [digest(record.name) for record in records]
+        if all_new := len(self._absent("pods", "id", ids)) == len(records):
+            self._insert_all(records)
+        return all_new
 
-    def _claim(self, pod_id: int, columns: Iterable[int | bytes]) -> None:
-        for column in columns:
-            self._run("INSERT OR IGNORE INTO claims VALUES (?,?)", (column, pod_id))
+    def _insert(self, record: Pod) -> None:
+        self._insert_all([record])
+
+    def _insert_all(self, records: Sequence[Pod]) -> None:
+        self._db.executemany("INSERT INTO pods VALUES (?,?,?,?,?,?)", [*map(self._row, records)])
+        self._claim(records)
+
+    def _row(self, pod: Pod) -> tuple[object, ...]:
+        flags = pod.unreadable, pod.finished, pod.host_network, pod.mirror
+        rest = encode((*flags, pod.created, squeeze(pod.sandbox), [*map(to_column, pod.claims)]))
+        node = self._nodes.acquire(pod.node)
+        return digest(pod.name), pod.name, node, int(pod.terminating), self._generation, rest
+
+    def _claim(self, pods: Iterable[Pod]) -> None:
+        rows = [(to_column(address), digest(pod.name)) for pod in pods for address in pod.claims]
+        self._db.executemany("INSERT OR IGNORE INTO claims VALUES (?,?)", rows)
 
     def _delete(self, record: Pod) -> None:
         pod_id = digest(record.name)
@@ -126,8 +135,7 @@ class PodTable(PackedTable[Pod]):
         for address in record.claims:
             self._run("DELETE FROM claims WHERE address=? AND pod=?", (to_column(address), pod_id))
         if pod_id in self._twins:
-            for twin in self._with_id(pod_id):
-                self._claim(pod_id, map(to_column, twin.claims))
+            self._claim(self._with_id(pod_id))
 
     def _renew(self, name: str) -> None:
         query = "UPDATE pods SET generation=? WHERE id=? AND name=?"
