@@ -93,10 +93,11 @@ def leaky(scale):
 def large(scale):
     pods = round(150_000 * scale)
     with loaded(even(pods)) as lab:
+        # Apart from the run below, whose relay takes CPU that the peer does not have to share.
+        yield from _start_up(lab, pods, with_peers=False)
         meter = Meter(lab)
         with Relay(lab) as relay, ours(lab, relay.kubeconfig, "--calico-metrics") as controller:
             pid = controller.process.pid
-            yield _first_pass(lab, controller, meter, pods)
             relay.__exit__()
             eventually(lambda: controller.get("/readyz").status == 503)
             time.sleep(3)
