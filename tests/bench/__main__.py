@@ -4,6 +4,7 @@ import signal
 import sys
 from pathlib import Path
 
+from tests.bench.collectors import PEER
 from tests.bench.scenarios import ALL
 
 _PLOTTED = ("reference", "medium", "large")
@@ -22,9 +23,11 @@ def plot(starts, path):
             (row["pods"], row["peak MiB"]) for row in starts if row["collector"] == name
         )
         axes.plot(*zip(*points, strict=True), marker="o", label=name)
+        # The two Calicos run close together, so one is labelled from below.
+        offset = (0, -15 if name == PEER else 6)
         for pods, peak in points:
             axes.annotate(
-                f"{peak:,.0f}", (pods, peak), (0, 6), textcoords="offset points", ha="center"
+                f"{peak:,.0f}", (pods, peak), offset, textcoords="offset points", ha="center"
             )
     axes.set(xlabel="Pods", ylabel="Peak RSS to the first pass, MiB (log scale)", yscale="log")
     for axis in (axes.xaxis, axes.yaxis):
