@@ -72,5 +72,9 @@ class PackedTable(Table[R]):
         )
         return {row[0] for row in self._rows(query, msgspec.json.encode(ids).decode())}
 
+    def _all_new(self, table: str, ids: list[int]) -> bool:
+        """False too if an id comes twice, so that names which collide go the long way, past get."""
+        return len(self._absent(table, "id", ids)) == len(ids)
+
     def size_in_bytes(self) -> int:
         return int(self._rows("PRAGMA page_count")[0][0] * self._rows("PRAGMA page_size")[0][0])

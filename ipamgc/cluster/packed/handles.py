@@ -55,7 +55,7 @@ class HandleTable(PackedTable[Handle]):
 
     def _insert_if_all_new(self, records: Sequence[Handle]) -> bool:
         ids = [_handle_id(record.name) for record in records]
-        if all_new := len(self._absent("handles", "id", ids)) == len(records):
+        if all_new := self._all_new("handles", ids):
             self._db.executemany(_INSERT, list(map(self._row, ids, records)))
         return all_new
 

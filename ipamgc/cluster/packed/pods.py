@@ -105,9 +105,7 @@ class PodTable(PackedTable[Pod]):
         return [row[0] for row in self._rows(query, most)]
 
     def _insert_if_all_new(self, records: Sequence[Pod]) -> bool:
-        # Two that share a digest count as one here, and so go the long way, past get.
-        ids = [digest(record.name) for record in records]
-        if all_new := len(self._absent("pods", "id", ids)) == len(records):
+        if all_new := self._all_new("pods", [digest(record.name) for record in records]):
             self._insert_all(records)
         return all_new
 
