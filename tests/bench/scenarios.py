@@ -19,17 +19,6 @@ OURS = "ipamgc"
 _START = "start to first pass"
 
 
-def _first_pass(lab, controller, meter, pods):
-    figures = meter.read(controller.process.pid) | worst_lag(controller)
-    assert controller.metric("ipamgc_cached_objects", resource="pods") == pods
-    eventually(lambda: open_watches(lab) >= 10)
-    return (
-        _START,
-        OURS,
-        figures | {"pods": pods, "watches": open_watches(lab), "pod bytes": lab.pod_bytes},
-    )
-
-
 def _peers_start(lab, pods, names):
     for name in names:
         meter = Meter(lab)
@@ -40,7 +29,11 @@ def _peers_start(lab, pods, names):
 def _start_up(lab, pods, *, with_peers=True):
     meter = Meter(lab)
     with ours(lab) as controller:
-        yield _first_pass(lab, controller, meter, pods)
+        figures = meter.read(controller.process.pid) | worst_lag(controller)
+        assert controller.metric("ipamgc_cached_objects", resource="pods") == pods
+        eventually(lambda: open_watches(lab) >= 10)
+        figures |= {"pods": pods, "watches": open_watches(lab), "pod bytes": lab.pod_bytes}
+        yield _START, OURS, figures
     yield from _peers_start(lab, pods, collectors.peers() if with_peers else ())
 
 
