@@ -53,6 +53,10 @@ def record(source, folder):
     }
     with Lab() as lab:
         lab.plant(state)
+        if "ipamgc dump" in facts["commands"]:
+            saved = folder / "dump.json"
+            saved.write_text(ask("dump", "--kubeconfig", lab.kubeconfig)[1])
+            facts["answers from its dump"] = observe.answers(ask, saved)
         facts["releases"] = observe.releases(source, lab, report)
         lab.reset()
         lab.plant(state)

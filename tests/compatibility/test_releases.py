@@ -52,6 +52,11 @@ def test_exit_codes_and_json(release):
     assert_kept(release, "answers", observe.answers(ask, release / "cluster.json"))
 
 
+@pytest.mark.parametrize("dump", sorted(HERE.glob("*/dump.json")), ids=lambda d: d.parent.name)
+def test_a_saved_dump_opens_whole(dump):
+    assert_kept(dump.parent, "answers from its dump", observe.answers(ask, dump))
+
+
 def test_release_and_a_saved_report(release, lab):
     lab.plant(read(release / "cluster.json")["items"])
     assert_kept(release, "releases", observe.releases(ROOT, lab, release / "report.json"))

@@ -1,0 +1,173 @@
+image:
+  # No image is published: build the Dockerfile, push it, and name it here.
+  repository: ipamgc
+  # Default: the chart's appVersion.
+  tag: ""
+  digest: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+nameOverride: ""
+fullnameOverride: ""
+commonLabels: {}
+
+# One replica leads; the others stand by, spread over nodes and under a disruption budget.
+replicaCount: 1
+
+# The spec of the IPAMGCConfig "default". See docs/configuration.md.
+config: {}
+# false: config is used only when that resource is first created. Change it with kubectl after that.
+# true: config is the whole spec, after every install, upgrade and rollback. See docs/gitops.md.
+manageConfig: false
+
+# For a Calico that keeps its data in etcd. The names are those of Calico's calico-etcd.yaml,
+# and the objects must be in the release's namespace.
+etcd:
+  enabled: false
+  # With the keys etcd_endpoints, etcd_ca, etcd_cert and etcd_key.
+  configMap: calico-config
+  # Mounted at /calico-secrets. Empty mounts nothing.
+  tlsSecret: calico-etcd-secrets
+  # With the keys username and password. Empty means no user.
+  userSecret: ""
+
+crds:
+  enabled: true
+  # Leave the CRD, and so the configuration, in place on uninstall.
+  keep: true
+
+rbac:
+  create: true
+  # An auditor that cannot write IPAM, whatever its configuration says.
+  readOnly: false
+
+serviceAccount:
+  create: true
+  name: ""
+  annotations: {}
+  labels: {}
+
+# Recommended: it lets the pod start when the pool has no address for it. The restricted and
+# baseline Pod Security profiles forbid it, and each replica needs a node of its own.
+hostNetwork: false
+dnsPolicy: ""
+priorityClassName: system-cluster-critical
+
+# See docs/performance.md. This covers 150,000 pods.
+resources:
+  requests:
+    cpu: 100m
+    memory: 160Mi
+  limits:
+    memory: 256Mi
+
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  seccompProfile:
+    type: RuntimeDefault
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
+
+livenessProbe:
+  httpGet:
+    path: /healthz
+    port: http
+  initialDelaySeconds: 10
+  periodSeconds: 20
+  timeoutSeconds: 5
+  failureThreshold: 3
+readinessProbe:
+  httpGet:
+    path: /readyz
+    port: http
+  periodSeconds: 10
+  timeoutSeconds: 5
+
+logLevel: info
+logFormat: json
+# For /metrics and the probes.
+containerPort: 9095
+# Reach it with kubectl port-forward. Empty turns it off.
+debugListen: 127.0.0.1:6060
+# Also serve calico-kube-controllers' ipam_* series.
+calicoMetrics: false
+# Log each address that Calico books or returns.
+logAllocations: false
+# Tell a waiting Pod, in an Event, why it gets no address. Needs to create Events in every namespace.
+podEvents: true
+
+extraArgs: []
+extraEnv: []
+env: []
+extraVolumes: []
+extraVolumeMounts: []
+
+deploymentAnnotations: {}
+podAnnotations: {}
+podLabels: {}
+nodeSelector:
+  kubernetes.io/os: linux
+tolerations:
+  - key: CriticalAddonsOnly
+    operator: Exists
+  - key: node-role.kubernetes.io/control-plane
+    effect: NoSchedule
+# Replaces the anti-affinity that more than one replica gets.
+affinity: {}
+topologySpreadConstraints: []
+
+# Made only for more than one replica.
+podDisruptionBudget:
+  enabled: true
+  maxUnavailable: 1
+
+service:
+  port: 9095
+  annotations: {}
+
+# Has no effect on the host network.
+networkPolicy:
+  enabled: false
+  # The peers that may read /metrics, as in a policy's `from`. Empty means any.
+  metricsFrom: []
+  # Replaces the default rule, which allows DNS, TCP 443 and 6443, and with etcd.enabled 2379.
+  egress: []
+
+serviceMonitor:
+  enabled: false
+  namespace: ""
+  additionalLabels: {}
+  annotations: {}
+  interval: ""
+  scrapeTimeout: ""
+  relabelings: []
+  metricRelabelings: []
+
+prometheusRule:
+  enabled: false
+  namespace: ""
+  additionalLabels: {}
+  # Where your copy of docs/runbook.md is served. Each alert links to its section.
+  runbookUrl: docs/runbook.md
+  # Added to every alert.
+  alertLabels: {}
+  # By name, as in files/alerts.yaml. For example:
+  #   IpamgcMemoryNearLimit: {enabled: false}
+  #   IpamgcCannotAllocate: {for: 15m, labels: {severity: warning, team: network}}
+  alerts: {}
+
+# A ConfigMap for Grafana's dashboard sidecar.
+grafanaDashboard:
+  enabled: false
+  namespace: ""
+  labels:
+    grafana_dashboard: "1"
+  annotations: {}
+
+# More objects for the release, each a mapping or a string. Both are rendered as templates.
+extraObjects: []
