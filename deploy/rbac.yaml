@@ -6,6 +6,209 @@ metadata:
     app.kubernetes.io/instance: ipamgc
     app.kubernetes.io/name: ipamgc
     app.kubernetes.io/version: 0.1.0
+  name: ipamgc-read
+rules:
+- apiGroups:
+  - ''
+  resources:
+  - pods
+  - nodes
+  - namespaces
+  verbs:
+  - get
+  - list
+- apiGroups:
+  - crd.projectcalico.org
+  - projectcalico.org
+  resources:
+  - ipamblocks
+  - ipamhandles
+  - blockaffinities
+  - ippools
+  - ipreservations
+  - ipamconfigs
+  - ipamconfigurations
+  - clusterinformations
+  verbs:
+  - get
+  - list
+- apiGroups:
+  - ipamgc.io
+  resources:
+  - ipamgcconfigs
+  verbs:
+  - get
+- apiGroups:
+  - coordination.k8s.io
+  resources:
+  - leases
+  verbs:
+  - get
+- apiGroups:
+  - kubevirt.io
+  resources:
+  - virtualmachines
+  - virtualmachineinstances
+  verbs:
+  - get
+- apiGroups:
+  - crd.projectcalico.org
+  - projectcalico.org
+  resources:
+  - kubecontrollersconfigurations
+  verbs:
+  - get
+- apiGroups:
+  - operator.tigera.io
+  resourceNames:
+  - default
+  resources:
+  - installations
+  verbs:
+  - get
+- apiGroups:
+  - apps
+  resourceNames:
+  - calico-node
+  resources:
+  - daemonsets
+  verbs:
+  - get
+- apiGroups:
+  - ''
+  resources:
+  - events
+  - services
+  verbs:
+  - list
+- apiGroups:
+  - networking.k8s.io
+  resources:
+  - servicecidrs
+  verbs:
+  - list
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  labels:
+    app.kubernetes.io/instance: ipamgc
+    app.kubernetes.io/name: ipamgc
+    app.kubernetes.io/version: 0.1.0
+  name: ipamgc-write
+rules:
+- apiGroups:
+  - ''
+  resources:
+  - pods
+  - nodes
+  - namespaces
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - crd.projectcalico.org
+  - projectcalico.org
+  resources:
+  - ipamblocks
+  - ipamhandles
+  - blockaffinities
+  - ippools
+  - ipreservations
+  - ipamconfigs
+  - ipamconfigurations
+  - clusterinformations
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - ipamgc.io
+  resources:
+  - ipamgcconfigs
+  verbs:
+  - get
+- apiGroups:
+  - coordination.k8s.io
+  resources:
+  - leases
+  verbs:
+  - get
+- apiGroups:
+  - kubevirt.io
+  resources:
+  - virtualmachines
+  - virtualmachineinstances
+  verbs:
+  - get
+- apiGroups:
+  - crd.projectcalico.org
+  - projectcalico.org
+  resources:
+  - kubecontrollersconfigurations
+  verbs:
+  - get
+- apiGroups:
+  - operator.tigera.io
+  resourceNames:
+  - default
+  resources:
+  - installations
+  verbs:
+  - get
+- apiGroups:
+  - apps
+  resourceNames:
+  - calico-node
+  resources:
+  - daemonsets
+  verbs:
+  - get
+- apiGroups:
+  - ''
+  resources:
+  - events
+  - services
+  verbs:
+  - list
+- apiGroups:
+  - networking.k8s.io
+  resources:
+  - servicecidrs
+  verbs:
+  - list
+- apiGroups:
+  - crd.projectcalico.org
+  - projectcalico.org
+  resources:
+  - ipamblocks
+  - ipamhandles
+  - blockaffinities
+  verbs:
+  - create
+  - update
+  - delete
+- apiGroups:
+  - ''
+  resources:
+  - pods/status
+  verbs:
+  - patch
+- apiGroups:
+  - ''
+  resources:
+  - events
+  verbs:
+  - create
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  labels:
+    app.kubernetes.io/instance: ipamgc
+    app.kubernetes.io/name: ipamgc
+    app.kubernetes.io/version: 0.1.0
   name: ipamgc
 rules:
 - apiGroups:
@@ -52,6 +255,18 @@ rules:
   verbs:
   - list
   - watch
+- apiGroups:
+  - ''
+  resources:
+  - pods/status
+  verbs:
+  - patch
+- apiGroups:
+  - networking.k8s.io
+  resources:
+  - servicecidrs
+  verbs:
+  - list
 - apiGroups:
   - kubevirt.io
   resources:
@@ -149,6 +364,23 @@ rules:
   - create
 ---
 apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  labels:
+    app.kubernetes.io/instance: ipamgc
+    app.kubernetes.io/name: ipamgc
+    app.kubernetes.io/version: 0.1.0
+  name: ipamgc-node-leases
+  namespace: kube-node-lease
+rules:
+- apiGroups:
+  - coordination.k8s.io
+  resources:
+  - leases
+  verbs:
+  - get
+---
+apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
   labels:
@@ -161,6 +393,24 @@ roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: Role
   name: ipamgc
+subjects:
+- kind: ServiceAccount
+  name: ipamgc
+  namespace: kube-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/instance: ipamgc
+    app.kubernetes.io/name: ipamgc
+    app.kubernetes.io/version: 0.1.0
+  name: ipamgc-node-leases
+  namespace: kube-node-lease
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: ipamgc-node-leases
 subjects:
 - kind: ServiceAccount
   name: ipamgc

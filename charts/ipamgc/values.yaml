@@ -40,6 +40,9 @@ rbac:
   create: true
   # An auditor that cannot write IPAM, whatever its configuration says.
   readOnly: false
+  # The ClusterRoles <fullname>-read and <fullname>-write, for people who run the commands.
+  # They are bound to nobody.
+  onCallRoles: true
 
 serviceAccount:
   create: true

@@ -13,7 +13,15 @@ READ = {"get", "list", "watch"}
 def rendered(*values, **as_json):
     flags = [f"--set={value}" for value in values]
     flags += [f"--set-json={key}={json.dumps(value)}" for key, value in as_json.items()]
-    return {body["kind"]: body for body in render(*flags)}
+    objects = {}
+    # By kind and name. The kind alone gives the one with the shortest name.
+    for body in sorted(render(*flags), key=lambda body: -len(body["metadata"]["name"])):
+        objects[body["kind"]] = objects[body["kind"], body["metadata"]["name"]] = body
+    return objects
+
+
+def kinds(objects):
+    return {body["kind"] for body in objects.values()}
 
 
 def pod_of(objects):
@@ -48,20 +56,20 @@ def test_typos_and_contradictions_are_refused(value, named):
 
 
 def test_what_is_optional_is_off_until_asked_for():
-    plain = rendered().keys()
+    plain = kinds(rendered())
     optional = ("serviceMonitor", "prometheusRule", "grafanaDashboard", "networkPolicy")
     full = rendered(
         "replicaCount=2,hostNetwork=true,crds.enabled=false,logAllocations=true",
         *(f"{name}.enabled=true" for name in optional),
     )
-    assert full.keys() - plain == {
+    assert kinds(full) - plain == {
         "PodDisruptionBudget",
         "ServiceMonitor",
         "PrometheusRule",
         "ConfigMap",
         "NetworkPolicy",
     }
-    assert plain - full.keys() == {"CustomResourceDefinition"}
+    assert plain - kinds(full) == {"CustomResourceDefinition"}
     pod, container = pod_of(full)
     assert pod["hostNetwork"] is True
     assert "podAntiAffinity" in pod["affinity"]
@@ -89,6 +97,24 @@ def test_the_role_grants_each_write_only_where_it_is_needed():
         assert verbs(plain["ClusterRole"], resource) == {*READ, "create", "update", "delete"}
         assert verbs(auditor["ClusterRole"], resource) == READ
         assert verbs(on_etcd["ClusterRole"], resource) == READ
+    patches = [verbs(each["ClusterRole"], "pods/status") for each in (plain, auditor, on_etcd)]
+    assert patches == [{"patch"}, set(), set()]
+    for each in (plain, auditor, on_etcd):
+        leases = each["Role", "ipamgc-node-leases"]
+        assert leases["metadata"]["namespace"] == "kube-node-lease"
+        assert (verbs(leases, "leases"), verbs(each["ClusterRole"], "leases")) == ({"get"}, set())
+    events = auditor["Role", "ipamgc-events"]
+    assert (events["metadata"]["namespace"], verbs(events, "events")) == ("default", {"create"})
+
+
+def test_the_on_call_roles_are_bound_to_nobody():
+    objects, names = rendered(), {"ipamgc-read", "ipamgc-write"}
+    assert not names & {body["roleRef"]["name"] for body in objects.values() if "roleRef" in body}
+    read, write = (objects["ClusterRole", name] for name in sorted(names))
+    assert {verb for rule in read["rules"] for verb in rule["verbs"]} == {"get", "list"}
+    for resource in (resource for rule in read["rules"] for resource in rule["resources"]):
+        assert verbs(read, resource) <= verbs(write, resource)
+    assert ("ClusterRole", "ipamgc-read") not in rendered("rbac.onCallRoles=false")
 
 
 def test_extra_objects_are_templates_whether_mappings_or_text():

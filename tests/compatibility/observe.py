@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.lab import world
 from tests.lab.checker import Ipam
-from tests.lab.processes import eventually
+from tests.lab.processes import ROOT, eventually
 from tests.lab.product import Controller, environment, ipamgc
 from tests.lab.tools import tool
 
@@ -140,9 +140,16 @@ def releases(source, lab, report):
     return facts
 
 
+def _upgrade_step():
+    """The changelog's commands that grant the Lease reads, as kubectl's arguments."""
+    lines = (ROOT / "CHANGELOG.md").read_text().splitlines()
+    role, binding = (x.split()[1:] for x in lines if x.startswith("kubectl -n kube-node-lease "))
+    return role, binding
+
+
 @contextmanager
 def _installed(lab, folder):
-    """A release's own CRD and permissions, as after an upgrade of the image alone."""
+    """A release's own CRD and permissions, after a new image and the one upgrade step."""
     ours = lab.api.get("CustomResourceDefinition", "ipamgcconfigs.ipamgc.io")
 
     def define(spec):
@@ -151,10 +158,13 @@ def _installed(lab, folder):
 
     define(yaml.safe_load((folder / "crd.yaml").read_text())["spec"])
     lab.run("kubectl", "apply", "-f", folder / "rbac.yaml")
+    for arguments in _upgrade_step():
+        lab.run("kubectl", *arguments)
     try:
         yield lab.write_kubeconfig("release", user={"token": lab.token_of("kube-system/ipamgc")})
     finally:
         lab.run("kubectl", "delete", "-f", folder / "rbac.yaml")
+        lab.run("kubectl", "-n", "kube-node-lease", "delete", "role,rolebinding", "ipamgc-leases")
         lab.api.delete("Lease", "kube-system/ipamgc")
         define(ours["spec"])
 

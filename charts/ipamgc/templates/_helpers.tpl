@@ -48,6 +48,24 @@ annotations:
 {{- .Values.serviceAccount.name | default (ternary (include "ipamgc.fullname" .) "default" .Values.serviceAccount.create) }}
 {{- end }}
 
+{{/* Takes (list $ kind metadata). Binds the role that has this metadata to the controller. */}}
+{{- define "ipamgc.binding" -}}
+{{- $root := first . }}
+{{- $kind := index . 1 -}}
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata:
+  {{- include "ipamgc.metadata" (list $root (last .)) | nindent 2 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: {{ $kind }}
+  name: {{ (last .).name | default (include "ipamgc.fullname" $root) | quote }}
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "ipamgc.serviceAccountName" $root | quote }}
+    namespace: {{ $root.Release.Namespace | quote }}
+{{- end }}
+
 {{- define "ipamgc.configMapName" -}}
 {{- include "ipamgc.fullname" . }}-config
 {{- end }}

@@ -27,6 +27,16 @@ rules:
   - apiGroups: [crd.projectcalico.org, projectcalico.org]
     resources: [ippools, ipreservations, ipamconfigs, ipamconfigurations]
     verbs: [list, watch]
+  {{- if not (or .Values.rbac.readOnly (.Values.etcd).enabled) }}
+  # To blank the address annotation of a lost sandbox, as the CNI plugin's DEL does.
+  - apiGroups: [""]
+    resources: [pods/status]
+    verbs: [patch]
+  {{- end }}
+  # To see a pool that overlaps the Service range.
+  - apiGroups: [networking.k8s.io]
+    resources: [servicecidrs]
+    verbs: [list]
   # To prove that a VM is gone.
   - apiGroups: [kubevirt.io]
     resources: [virtualmachines, virtualmachineinstances]
@@ -80,19 +90,36 @@ rules:
     resourceNames: [{{ include "ipamgc.configMapName" . | quote }}]
     verbs: [get]
   {{- end }}
-{{- range $kind := list "ClusterRole" "Role" }}
+---
+{{ include "ipamgc.binding" (list . "ClusterRole" (dict "clusterScoped" true)) }}
+---
+{{ include "ipamgc.binding" (list . "Role" dict) }}
+{{- $leases := dict "name" (printf "%s-node-leases" (include "ipamgc.fullname" .)) "namespace" "kube-node-lease" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: {{ $kind }}Binding
+kind: Role
 metadata:
-  {{- include "ipamgc.metadata" (list $ (dict "clusterScoped" (eq $kind "ClusterRole"))) | nindent 2 }}
-roleRef:
-  apiGroup: rbac.authorization.k8s.io
-  kind: {{ $kind }}
-  name: {{ include "ipamgc.fullname" $ | quote }}
-subjects:
-  - kind: ServiceAccount
-    name: {{ include "ipamgc.serviceAccountName" $ | quote }}
-    namespace: {{ $.Release.Namespace | quote }}
+  {{- include "ipamgc.metadata" (list . $leases) | nindent 2 }}
+rules:
+  # Nothing is freed on a node until its Lease shows that it has been heard from.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get]
+---
+{{ include "ipamgc.binding" (list . "Role" $leases) }}
+{{- if not (include "ipamgc.podEvents" .) }}
+{{- $events := dict "name" (printf "%s-events" (include "ipamgc.fullname" .)) "namespace" "default" }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "ipamgc.metadata" (list . $events) | nindent 2 }}
+rules:
+  # Kubernetes keeps the Events of a cluster-scoped object, such as the IPAMGCConfig, here.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+---
+{{ include "ipamgc.binding" (list . "Role" $events) }}
 {{- end }}
 {{- end }}
