@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from pydantic.alias_generators import to_camel
 
 from ipamgc.core.addresses import parse_cidr
-from ipamgc.core.grace import NEVER, Policy
+from ipamgc.core.disposition import NEVER, Policy
 from ipamgc.core.repairs import RepairOptions
 from ipamgc.core.scope import Scope
 from ipamgc.core.times import DURATION_PATTERN, parse_duration

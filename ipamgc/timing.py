@@ -1,14 +1,16 @@
-"""Small clocks that keep us gentle: on the API server, and on our own event loop."""
+"""Clocks, back-off and bounded parallel work, which spare the API server and our own loop."""
 
 import asyncio
 import random
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
 from ipamgc.errors import RequestError
 
 T = TypeVar("T")
+# Told what is being read or done, and how many so far.
+Progress = Callable[[str, int], None]
 
 
 def wall_clock() -> float:
@@ -77,3 +79,26 @@ class TimeSlice:
         if time.monotonic() > self._until:
             await asyncio.sleep(0)
             self._until = time.monotonic() + self.SLICE_SECONDS
+
+
+# Requests in flight, besides watches and the Lease.
+CONCURRENCY = 8
+
+
+async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[object]]) -> None:
+    """A few at a time. After a failure no more are begun, and it is raised once all have ended."""
+    wanted, failures = list(items), []
+    queue = iter(wanted)
+
+    async def worker() -> None:
+        for item in queue:
+            try:
+                await work(item)
+            except Exception as error:
+                failures.append(error)
+            if failures:
+                return
+
+    await asyncio.gather(*(worker() for _ in wanted[:CONCURRENCY]))
+    if failures:
+        raise failures[0]

@@ -4,7 +4,7 @@ from ipamgc.cache.cache import Cache
 from ipamgc.cache.changes import Dirty
 from ipamgc.core.addresses import format_address
 from ipamgc.core.verdicts import Judge, bookings
-from ipamgc.datastore import groups
+from ipamgc.datastore import kubernetes
 from ipamgc.datastore.decoders.codecs import CODECS
 from ipamgc.engine.survey import Surveyor
 from tests.lab.checker import Ipam
@@ -23,7 +23,9 @@ def leaky_world():
 
 
 def routes(cache):
-    return {r.kind: (cache.table(kind), CODECS[kind]) for kind, r in groups.V1.resources.items()}
+    return {
+        r.kind: (cache.table(kind), CODECS[kind]) for kind, r in kubernetes.V1.resources.items()
+    }
 
 
 def cache_of(bodies, cache=None):

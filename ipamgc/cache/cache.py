@@ -6,12 +6,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ipamgc.cache.packed.blocks import BlockTable
-from ipamgc.cache.packed.handles import HandleTable
-from ipamgc.cache.packed.namespaces import NamespaceTable
-from ipamgc.cache.packed.pods import PodTable
+from ipamgc.cache.blocks import BlockTable, HandleTable
+from ipamgc.cache.namespaces import NamespaceTable
+from ipamgc.cache.pods import PodTable
 from ipamgc.cache.tables import Listener, PlainTable, Table
-from ipamgc.core.addresses import Address, Span, block_name
+from ipamgc.core.addresses import LAST_ADDRESS, Address, Span, SpanSet, block_name, span_of_name
 from ipamgc.core.capacity import BlockUse
 from ipamgc.core.model import (
     NOT_IN_DUMP,
@@ -23,13 +22,13 @@ from ipamgc.core.model import (
     IpamConfig,
     Namespace,
     Node,
+    ObjectKind,
     Pod,
     Pool,
     Reservation,
 )
-from ipamgc.core.pools import Pools
+from ipamgc.core.pools import Pools, block_name_at, block_span_at, pool_of
 from ipamgc.core.view import Claims
-from ipamgc.datastore.kinds import ObjectKind
 
 # Nodes are indexed by the 64-address range, the usual block, that each tunnel address is in.
 _RANGE_BITS = 6
@@ -179,3 +178,41 @@ class Cache:
 
     def blocks_at(self, address: Address) -> list[str]:
         return self.block_table.overlapping(Span(address, address))
+
+
+def missing_block_at(cache: Cache, address: Address) -> str:
+    return block_name_at(pool_of(cache.pools(), Span(address, address)), address)
+
+
+def claims_of_missing_block(cache: Cache, name: str) -> Claims:
+    span = span_of_name(name)
+    claims = cache.claims(span) if span else {}
+    # Blocks of another size, or a narrower pool, may take some of the span.
+    return {
+        address: claimants
+        for address, claimants in claims.items()
+        if not cache.blocks_at(address) and missing_block_at(cache, address) == name
+    }
+
+
+def missing_blocks(cache: Cache) -> Iterator[str]:
+    """For a full scan. Outside the pools, only those with an address that several pods claim."""
+    blocks = SpanSet(cache.block_table.spans())
+    pools = SpanSet(pool.span for pool in cache.pools() if pool.span)
+    for address in [a for node in cache.node_table.records.values() for a in node.claims]:
+        if pools.holds(address) and not blocks.holds(address):
+            yield missing_block_at(cache, address)
+    for gap in blocks.gaps(Span(0, LAST_ADDRESS)):
+        for outside in pools.gaps(gap):
+            for address in cache.pod_table.shared(outside):
+                yield missing_block_at(cache, address)
+        for inside in pools.within(gap):
+            first, last = max(gap.first, inside.first), min(gap.last, inside.last)
+            yield from _in_pools(cache, first, last)
+
+
+def _in_pools(cache: Cache, first: Address, last: Address) -> Iterator[str]:
+    while first <= last and (found := cache.pod_table.first_claimed(Span(first, last))) is not None:
+        pool = pool_of(cache.pools(), Span(found, found))
+        yield block_name_at(pool, found)
+        first = block_span_at(pool, found).last + 1

@@ -4,11 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from ipamgc.cache.blockless import missing_block_at
-from ipamgc.cache.cache import Cache
+from ipamgc.cache.cache import Cache, missing_block_at
 from ipamgc.core.addresses import Address, Span, block_name
-from ipamgc.core.model import Affinity, Block, Handle, Namespace, Node, Pod, Record
-from ipamgc.datastore.kinds import ObjectKind
+from ipamgc.core.model import Affinity, Block, Handle, Namespace, Node, ObjectKind, Pod, Record
 
 # Past this, tracking each change costs more than one full scan.
 _MOST_DIRTY = 20_000

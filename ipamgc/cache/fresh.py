@@ -9,15 +9,14 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
+from ipamgc.cache.blocks import nodes_of
 from ipamgc.cache.cache import Cache
-from ipamgc.cache.packed.blocks import nodes_of
-from ipamgc.concurrency import for_each
 from ipamgc.core.addresses import Span
-from ipamgc.core.model import Affinity, Block, Claim, Handle, Node, Pod, Pool
+from ipamgc.core.model import Affinity, Block, Claim, Handle, Node, ObjectKind, Pod, Pool
 from ipamgc.core.verdicts import Judge
 from ipamgc.core.view import Claims
-from ipamgc.datastore.kinds import ObjectKind
 from ipamgc.datastore.protocol import Datastore, Stored
+from ipamgc.timing import for_each
 
 T = TypeVar("T")
 ObjectKey = tuple[ObjectKind, str]

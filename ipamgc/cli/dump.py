@@ -22,7 +22,7 @@ def dump(target: Target) -> None:
         import asyncio
 
         from ipamgc.cli.terminal import progress, warn
-        from ipamgc.commands.dump import write_dump
+        from ipamgc.dumps.save import write_dump
         from ipamgc.kube.client import Client
         from ipamgc.telemetry import logs
 

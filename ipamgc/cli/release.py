@@ -57,9 +57,9 @@ def release(
     **presentation: Any,
 ) -> None:
     from ipamgc.cli import sources
-    from ipamgc.commands.dumps.reports import read_suspects
     from ipamgc.commands.release import ReleasePlan, is_garbage
     from ipamgc.commands.selection import Selection
+    from ipamgc.dumps.reports import read_suspects
 
     suspects = read_suspects(reports) if reports else None
     selection = Selection.of(addresses, nodes, pools, namespaces, suspects)

@@ -116,6 +116,6 @@ def run(target: Target, log_level: str, log_format: str, **options: Any) -> None
     logs.configure(log_level, log_format)
     with plain_errors(structlog.get_logger().error):
         from ipamgc.operator import main
-        from ipamgc.operator.options import Options
+        from ipamgc.operator.controller import Options
 
         asyncio.run(main.run(Options(target=target, **options)))

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 
 from ipamgc.cache.cache import Cache
 from ipamgc.cli.terminal import progress, warn
-from ipamgc.commands.dumps import loader
 from ipamgc.commands.snapshot import Snapshot, snapshot_cluster, snapshot_dump
 from ipamgc.core.findings import Finding
+from ipamgc.dumps import loader
 from ipamgc.kube.client import Client
 from ipamgc.kube.target import Target
 from ipamgc.telemetry import logs

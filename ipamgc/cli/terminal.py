@@ -14,8 +14,8 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from ipamgc.commands.snapshot import Progress
 from ipamgc.telemetry.logs import printable
+from ipamgc.timing import Progress
 
 WIDTH = 80
 _QUIET_SECONDS = 1.0

@@ -121,9 +121,8 @@ def _carry_out(plan: "Plan", target: Target, words: Words) -> "Result":
     from ipamgc.cli.terminal import progress
     from ipamgc.commands.attribution import leave_event
     from ipamgc.commands.manual_run import ManualRun
-    from ipamgc.commands.snapshot import read_config
     from ipamgc.datastore.connect import open_datastore
-    from ipamgc.kube.client import Client
+    from ipamgc.kube.client import Client, read_config
     from ipamgc.telemetry import logs
 
     # The log holds each former value, which is what undoing a write would need.

@@ -5,10 +5,9 @@ from contextlib import suppress
 import structlog
 
 from ipamgc import config
-from ipamgc.commands.snapshot import read_config
 from ipamgc.core.times import format_rfc3339
 from ipamgc.errors import RequestError
-from ipamgc.kube.client import Client
+from ipamgc.kube.client import Client, read_config
 from ipamgc.kube.resources import CONFIGS, EVENTS, Resource
 from ipamgc.telemetry.logs import printable
 from ipamgc.timing import wall_clock

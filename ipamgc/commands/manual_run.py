@@ -4,20 +4,18 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
-from ipamgc.actions.catalogue import Unit
 from ipamgc.cache.mirror import Following, Mirror
 from ipamgc.commands.plan import Plan, kept_by
-from ipamgc.commands.snapshot import Progress
 from ipamgc.core.findings import Finding, Key
 from ipamgc.core.model import Block, Pod
 from ipamgc.datastore.protocol import Datastore
-from ipamgc.engine.executor import Executor, Outcome
+from ipamgc.engine.executor import Executor, Outcome, Unit
 from ipamgc.engine.journal import Journal
 from ipamgc.engine.queue import RetryQueue
 from ipamgc.engine.survey import Surveyor
 from ipamgc.errors import RequestError
 from ipamgc.kube.client import Body
-from ipamgc.timing import monotonic, retry
+from ipamgc.timing import Progress, monotonic, retry
 
 _TRIES = 3
 # How long the lists and watches may keep failing.

@@ -5,9 +5,8 @@ from ipamgc.commands.selection import Selection
 from ipamgc.commands.snapshot import Snapshot
 from ipamgc.core import wording
 from ipamgc.core.addresses import Address, Span
-from ipamgc.core.breaker import Breaker, accuses_living_pod
+from ipamgc.core.disposition import Breaker, Entry, Ledger, Policy, accuses_living_pod
 from ipamgc.core.findings import GARBAGE, Finding, Kind
-from ipamgc.core.grace import Entry, Ledger, Policy
 from ipamgc.core.repairs import is_repair
 from ipamgc.core.times import format_duration
 from ipamgc.core.verdicts import Judge, Outcome, bookings

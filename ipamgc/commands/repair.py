@@ -10,8 +10,7 @@ from ipamgc.core.addresses import Address, Span
 from ipamgc.core.faults import holders
 from ipamgc.core.findings import Finding, Kind, report_order
 from ipamgc.core.pools import pool_of
-from ipamgc.core.refusals import REFUSALS
-from ipamgc.core.repairs import Repairer, is_repair
+from ipamgc.core.repairs import REFUSALS, Repairer, is_repair
 from ipamgc.core.verdicts import Judge
 
 

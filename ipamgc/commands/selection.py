@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ipamgc.cache.cache import Cache
-from ipamgc.commands.dumps.reports import Suspects
 from ipamgc.core.addresses import Address
 from ipamgc.core.findings import Finding
 from ipamgc.core.scope import Scope
+from ipamgc.dumps.reports import Suspects
 from ipamgc.errors import SetupError
 
 

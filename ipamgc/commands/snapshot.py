@@ -9,26 +9,21 @@ from ipamgc.cache import usability
 from ipamgc.cache.cache import Cache
 from ipamgc.cache.changes import Dirty
 from ipamgc.cache.fresh import FreshView
-from ipamgc.commands.dumps.loader import Dump
-from ipamgc.concurrency import for_each
 from ipamgc.core import garbage
 from ipamgc.core.addresses import Span
 from ipamgc.core.findings import Finding, Key, Kind, report_order
+from ipamgc.core.model import ObjectKind
 from ipamgc.core.pools import block_name_at
 from ipamgc.core.verdicts import Judge
 from ipamgc.datastore.connect import open_datastore
-from ipamgc.datastore.kinds import ObjectKind
 from ipamgc.datastore.protocol import OPTIONAL_KINDS, Datastore
+from ipamgc.dumps.loader import Dump
 from ipamgc.engine.survey import Surveyor
 from ipamgc.errors import RequestError, SetupError
-from ipamgc.kube.client import Body, Client
-from ipamgc.kube.errors import ApiError
-from ipamgc.kube.resources import CONFIGS
+from ipamgc.kube.client import Body, Client, read_config
 from ipamgc.kube.target import Connection
-from ipamgc.timing import retry, wall_clock
+from ipamgc.timing import Progress, for_each, retry, wall_clock
 
-# What is being read, and how many so far.
-Progress = Callable[[str, int], None]
 Recheck = Callable[[Cache, Finding], bool]
 
 # A re-read block can show new suspects, which need their own re-read.
@@ -94,16 +89,6 @@ async def snapshot_cluster(
     except RequestError as error:
         snapshot.config_error = error
     return snapshot
-
-
-async def read_config(client: Client) -> Body | None:
-    """None where there is none, or its CRD is not installed."""
-    try:
-        return await retry(lambda: client.get(CONFIGS, config.NAME))
-    except ApiError as error:
-        if error.code == 404:
-            return None
-        raise
 
 
 async def snapshot_store(store: Datastore, progress: Progress, recheck: Recheck) -> Snapshot:

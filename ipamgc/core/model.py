@@ -4,14 +4,51 @@
 and nothing that depends on it is collected.
 """
 
-from enum import IntEnum
+from collections.abc import Mapping
+from enum import IntEnum, StrEnum
+from functools import lru_cache
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
 from ipamgc.core.addresses import Address, Span, parse_cidr
-from ipamgc.core.labels import Labels
 from ipamgc.core.times import NANOSECONDS, parse_allocation_time
+
+_NONE = msgpack.encode([])
+
+
+@lru_cache(maxsize=256)
+def _shared(packed: bytes) -> bytes:
+    """One copy for the many objects that have the same keys."""
+    return packed
+
+
+class Labels(Struct, frozen=True, gc=False, array_like=True):
+    keys: bytes = _NONE
+    values: bytes = _NONE
+
+    @classmethod
+    def of(cls, labels: Mapping[str, str]) -> "Labels":
+        keys = sorted(labels)
+        return cls(_shared(msgpack.encode(keys)), msgpack.encode([labels[key] for key in keys]))
+
+    def as_dict(self) -> dict[str, str]:
+        return dict(zip(msgpack.decode(self.keys), msgpack.decode(self.values), strict=True))
+
+
+class ObjectKind(StrEnum):
+    """In the order of listing. IPAM comes first, because a pod exists before its allocation."""
+
+    INFO = "clusterinformations"
+    IPAM_CONFIG = "ipamconfigs"
+    POOL = "ippools"
+    RESERVATION = "ipreservations"
+    AFFINITY = "blockaffinities"
+    BLOCK = "ipamblocks"
+    HANDLE = "ipamhandles"
+    NAMESPACE = "namespaces"
+    NODE = "nodes"
+    POD = "pods"
 
 
 class Record(Struct, frozen=True, gc=False, array_like=True):

@@ -1,14 +1,33 @@
 """Findings from the allocator's model: who is refused, and what is about to run out."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from ipamgc.core.allocator import Allocator, Answer, Outcome, pool_problem
+from ipamgc.core.allocator import Allocator, Answer, Outcome
+from ipamgc.core.allocator.eligibility import selector_or_error
+from ipamgc.core.allocator.stock import block_length
 from ipamgc.core.capacity import PoolUse
 from ipamgc.core.findings import Finding, Kind
 from ipamgc.core.model import Node, Pod, Pool
 from ipamgc.core.pools import Pools
+from ipamgc.core.selectors import InvalidSelectorError
+
+
+def pool_problem(pool: Pool, pools: Iterable[Pool]) -> tuple[str, str] | None:
+    """The reason and detail of its `invalid-pool` finding, if it earns one."""
+    if pool.span is None:
+        return None
+    if block_length(pool) > pool.span.size:
+        return "block-size", f"a block of /{pool.block_size} does not fit in {pool.cidr}"
+    for field, text in (("node", pool.node_selector), ("namespace", pool.namespace_selector)):
+        if isinstance(error := selector_or_error(text), InvalidSelectorError):
+            return "selector", f"its {field}Selector does not parse: {error}"
+    others = (p for p in pools if p.name != pool.name and p.span and p.span.overlaps(pool.span))
+    if other := min(others, key=lambda pool: pool.name, default=None):
+        return "overlap", f"{pool.cidr} overlaps pool {other.name}, {other.cidr}"
+    return None
+
 
 NEAR_LIMIT_PERCENT = 80
 MOSTLY_RESERVED = "IPReservations hold most of it"

@@ -4,12 +4,11 @@ from enum import Enum
 from typing import NamedTuple
 
 from ipamgc.core.addresses import Address
-from ipamgc.core.lookups import Booking as Booking
-from ipamgc.core.lookups import Lookups
-from ipamgc.core.lookups import bookings as bookings
 from ipamgc.core.model import NOT_IN_DUMP, Allocation, Block, Owner, Pod
 from ipamgc.core.times import NANOSECONDS, parse_allocation_time
-from ipamgc.core.view import View
+from ipamgc.core.view import Booking as Booking
+from ipamgc.core.view import Lookups, View
+from ipamgc.core.view import bookings as bookings
 
 # A pod this much younger than an allocation is a namesake, even allowing for clock skew.
 NAMESAKE_SECONDS = 300

@@ -8,12 +8,11 @@ from typing import Any
 
 import msgspec
 
-from ipamgc.core.model import Node, Pod
+from ipamgc.core.model import Node, ObjectKind, Pod
 from ipamgc.datastore.decoders.codecs import CODECS, FROM_PROTOBUF
-from ipamgc.datastore.kinds import ObjectKind
 from ipamgc.datastore.protocol import OPTIONAL_KINDS, Feed, Stored
+from ipamgc.errors import ApiError
 from ipamgc.kube.client import Client
-from ipamgc.kube.errors import ApiError
 from ipamgc.kube.lists import Listing, Sink, list_all, pages
 from ipamgc.kube.reflector import Reflector
 from ipamgc.kube.resources import Resource

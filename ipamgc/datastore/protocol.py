@@ -9,8 +9,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 from ipamgc.core.edits import Spec
-from ipamgc.core.model import Pod
-from ipamgc.datastore.kinds import ObjectKind
+from ipamgc.core.model import ObjectKind, Pod
 from ipamgc.errors import RequestError
 from ipamgc.kube.lists import Sink
 from ipamgc.kube.resources import Resource

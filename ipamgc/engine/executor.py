@@ -1,22 +1,45 @@
 """Runs every action, for the controller and the commands, through the same steps."""
 
 import asyncio
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from ipamgc.actions.base import Action
-from ipamgc.actions.catalogue import ACTIONS, Unit
 from ipamgc.cache.fresh import FreshView
 from ipamgc.cache.mirror import Mirror
-from ipamgc.core.findings import Finding, Key
+from ipamgc.core.findings import Finding, Key, Kind
+from ipamgc.core.repairs import REPAIRABLE
 from ipamgc.core.verdicts import Judge
 from ipamgc.datastore.protocol import Datastore
+from ipamgc.engine.book import BookAddresses
+from ipamgc.engine.collect import DeleteBlock, DeleteHandle, FreeAddresses, SettleAffinity
 from ipamgc.engine.gates import Gates, Mandate, Proof
 from ipamgc.engine.journal import Decision, Journal
-from ipamgc.engine.writer import Writer
+from ipamgc.engine.writer import Action, Writer
 from ipamgc.errors import ConflictError
 from ipamgc.timing import Backoff, RateLimit
+
+# Findings that one action deals with together: a block's addresses, or one object.
+Unit = Sequence[Finding]
+UnitKey = tuple[type[Action], str]
+
+ACTIONS: dict[Kind, type[Action]] = {
+    Kind.LEAKED_ADDRESS: FreeAddresses,
+    Kind.COOLING_ADDRESS: FreeAddresses,
+    Kind.EMPTY_BLOCK: DeleteBlock,
+    Kind.ORPHAN_HANDLE: DeleteHandle,
+    Kind.STALE_AFFINITY: SettleAffinity,
+    **dict.fromkeys(sorted(REPAIRABLE), BookAddresses),
+}
+
+
+def units(findings: Iterable[Finding]) -> dict[UnitKey, list[Finding]]:
+    grouped: dict[UnitKey, list[Finding]] = {}
+    for finding in findings:
+        grouped.setdefault((ACTIONS[finding.kind], finding.name), []).append(finding)
+    return grouped
+
 
 _TRIES = 5
 

@@ -7,9 +7,9 @@ from typing import Protocol
 from ipamgc.cache import usability
 from ipamgc.cache.mirror import Mirror
 from ipamgc.core.findings import Finding
+from ipamgc.core.model import ObjectKind
 from ipamgc.core.repairs import RepairOptions
 from ipamgc.core.scope import Scope
-from ipamgc.datastore.kinds import ObjectKind
 from ipamgc.datastore.protocol import Datastore
 from ipamgc.errors import ConflictError, GateShutError
 from ipamgc.timing import monotonic

@@ -12,7 +12,7 @@ from ipamgc.cache.changes import Dirty
 from ipamgc.core import shortages
 from ipamgc.core.addresses import Address
 from ipamgc.core.allocator import Allocator, Outcome
-from ipamgc.core.allocator.requester import tenant_of
+from ipamgc.core.allocator.requests import tenant_of
 from ipamgc.core.capacity import BlockUse, Capacity, PoolUse
 from ipamgc.core.findings import Finding
 from ipamgc.core.model import Namespace, Pod

@@ -9,9 +9,8 @@ from itertools import groupby
 
 import structlog
 
-from ipamgc.actions.catalogue import Unit, UnitKey, units
 from ipamgc.core.findings import Finding
-from ipamgc.engine.executor import Executor, Outcome
+from ipamgc.engine.executor import Executor, Outcome, Unit, UnitKey, units
 from ipamgc.errors import ConflictError, GateShutError, RequestError
 from ipamgc.timing import Backoff, monotonic
 

@@ -10,11 +10,9 @@ import structlog
 from ipamgc.cache.mirror import Mirror
 from ipamgc.config import Spec
 from ipamgc.core.addresses import block_name
-from ipamgc.core.breaker import Breaker
+from ipamgc.core.disposition import Breaker, Entry, Policy
 from ipamgc.core.findings import Finding, Key, Kind
-from ipamgc.core.grace import Entry, Policy
-from ipamgc.core.refusals import REFUSALS
-from ipamgc.core.repairs import REPAIRABLE, Repairer, RepairOptions, is_repair
+from ipamgc.core.repairs import REFUSALS, REPAIRABLE, Repairer, RepairOptions, is_repair
 from ipamgc.core.scope import Scope
 from ipamgc.core.verdicts import Judge
 from ipamgc.datastore.protocol import Datastore

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 
 from ipamgc.cache.mirror import Mirror
-from ipamgc.core.breaker import Breaker
+from ipamgc.core.disposition import Breaker
+from ipamgc.core.model import ObjectKind
 from ipamgc.core.scope import Scope
-from ipamgc.datastore.kinds import ObjectKind
 from ipamgc.errors import RequestError
 from ipamgc.telemetry.metrics import PassResult
 

@@ -3,8 +3,8 @@
 import math
 from collections import Counter
 
+from ipamgc.core.disposition import Policy
 from ipamgc.core.findings import Kind
-from ipamgc.core.grace import Policy
 from ipamgc.engine.survey import Surveyor
 from ipamgc.telemetry.metrics import PassResult
 from ipamgc.telemetry.tally import Tally

@@ -6,20 +6,19 @@ from collections.abc import Awaitable, Callable, Container, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from ipamgc.cache import blockless, usability
-from ipamgc.cache.cache import Cache
+from ipamgc.cache import usability
+from ipamgc.cache.cache import Cache, claims_of_missing_block, missing_blocks
 from ipamgc.cache.changes import Dirty
-from ipamgc.concurrency import for_each
 from ipamgc.core import garbage
 from ipamgc.core.addresses import Address, block_name
 from ipamgc.core.capacity import PoolUse
+from ipamgc.core.disposition import Ledger
 from ipamgc.core.faults import block_faults, blockless_faults
 from ipamgc.core.findings import Finding, Kind
-from ipamgc.core.grace import Ledger
+from ipamgc.core.model import ObjectKind
 from ipamgc.core.verdicts import Judge, Outcome, bookings
-from ipamgc.datastore.kinds import ObjectKind
 from ipamgc.engine.outlook import Outlook
-from ipamgc.timing import TimeSlice, monotonic
+from ipamgc.timing import TimeSlice, for_each, monotonic
 
 _OUTLOOK = (Kind.CANNOT_ALLOCATE, Kind.INVALID_POOL, Kind.POOL_EXHAUSTED, Kind.BLOCK_LIMIT)
 # Orphans tend to name the same few blocks, which are then decoded once.
@@ -131,7 +130,7 @@ class Surveyor:
             for area in self.ledger.areas():
                 if isinstance(area, Area) and area.name:
                     (blocks if area.kind == "block" else handles).add(area.name)
-            for name in blockless.missing_blocks(cache) if self._calico_allocates else ():
+            for name in missing_blocks(cache) if self._calico_allocates else ():
                 blocks.add(name)
                 await time_slice.yield_if_spent()
         # A verdict can rest on the node's other blocks, so a node is judged as a whole.
@@ -156,7 +155,7 @@ class Surveyor:
                 found = [f for f in found if f and f.kind is not Kind.POOL_MISSING]
         elif self._calico_allocates:
             # The pools of a host-local cluster are full of addresses that Calico never booked.
-            for address, claims in blockless.claims_of_missing_block(cache, name).items():
+            for address, claims in claims_of_missing_block(cache, name).items():
                 found += blockless_faults(cache, address, claims)
         self._kept.pop(name, None)
         if kept.total():

@@ -15,15 +15,14 @@ import aiohttp
 import msgspec
 from multidict import CIMultiDict
 
-from ipamgc import __version__
-from ipamgc.concurrency import CONCURRENCY
+from ipamgc import __version__, config
+from ipamgc.errors import ApiError, ReplyTooLargeError, UntrustedServerError
 from ipamgc.kube.credentials import Credentials
-from ipamgc.kube.errors import ApiError, ReplyTooLargeError, UntrustedServerError
-from ipamgc.kube.resources import Resource
+from ipamgc.kube.resources import CONFIGS, Resource
 from ipamgc.kube.target import Connection, Target
 from ipamgc.kube.transport import Transport, describe, http_proxy
 from ipamgc.kube.wire import JSON, MAX_REPLY_BYTES, PROTOBUF, status_error
-from ipamgc.timing import Backoff, monotonic
+from ipamgc.timing import CONCURRENCY, Backoff, monotonic, retry
 
 Body = dict[str, Any]
 
@@ -245,3 +244,13 @@ async def _read(response: aiohttp.ClientResponse) -> bytes:
             response.close()
             raise ReplyTooLargeError(f"a reply is over {MAX_REPLY_BYTES >> 20} MiB")
     return b"".join(chunks)
+
+
+async def read_config(client: Client) -> Body | None:
+    """The IPAMGCConfig. None where there is none, or its CRD is not installed."""
+    try:
+        return await retry(lambda: client.get(CONFIGS, config.NAME))
+    except ApiError as error:
+        if error.code == 404:
+            return None
+        raise

@@ -15,7 +15,7 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from ipamgc.errors import SetupError
-from ipamgc.kube import exec_plugin, kubeconfig, oidc, proxies, transport
+from ipamgc.kube import exec_plugin, kubeconfig, oidc, transport
 from ipamgc.kube.kubeconfig import Choice, Cluster, User
 from ipamgc.kube.target import Connection, Target
 
@@ -64,7 +64,7 @@ class Credentials:
             # So that `kubectl config use-context` cannot move a running process.
             self._target = self._target.pinned_to(self.connection)
             self.host = self.connection.server
-            self.proxy = proxies.choose(self.host, self.cluster.proxy_url, os.environ)
+            self.proxy = transport.choose(self.host, self.cluster.proxy_url, os.environ)
             await self._log_in()
         except SetupError:
             raise

@@ -9,8 +9,8 @@ from typing import NoReturn
 
 import structlog
 
+from ipamgc.errors import ApiError
 from ipamgc.kube.client import Body, Client
-from ipamgc.kube.errors import ApiError
 from ipamgc.kube.resources import LEASES
 from ipamgc.timing import Backoff, monotonic
 

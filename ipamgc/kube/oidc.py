@@ -18,7 +18,7 @@ import aiohttp
 import msgspec
 import yaml
 
-from ipamgc.kube import kubeconfig, proxies, transport
+from ipamgc.kube import kubeconfig, transport
 
 _RENEW_AHEAD_SECONDS = 10
 _TIMEOUT_SECONDS = 30
@@ -124,7 +124,7 @@ async def _ask(
 ) -> tuple[int, dict[str, Any]]:
     authority = base64.b64decode(config.get("idp-certificate-authority-data", "")).decode()
     tls = transport.trusting(config.get("idp-certificate-authority"), authority)
-    proxy = proxies.choose(url, "", os.environ)
+    proxy = transport.choose(url, "", os.environ)
     try:
         async with (
             asyncio.timeout(_TIMEOUT_SECONDS),

@@ -7,9 +7,8 @@ from typing import Generic, NoReturn
 
 import structlog
 
-from ipamgc.errors import RequestError
+from ipamgc.errors import ApiError, ReplyTooLargeError, RequestError
 from ipamgc.kube.client import Client
-from ipamgc.kube.errors import ApiError, ReplyTooLargeError
 from ipamgc.kube.lists import Listing, R, Sink, list_all
 from ipamgc.kube.wire import PROTOBUF, Framer, read_event
 from ipamgc.timing import Backoff, TimeSlice, monotonic

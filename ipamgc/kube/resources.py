@@ -4,7 +4,7 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from ipamgc import config
-from ipamgc.kube.errors import ApiError
+from ipamgc.errors import ApiError
 
 
 def _is_possible_name(name: str) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 from google.protobuf.message import DecodeError
 
-from ipamgc.kube.errors import ApiError, ReplyTooLargeError
+from ipamgc.errors import ApiError, ReplyTooLargeError
 from ipamgc.protobuf import declare
 
 JSON = "application/json"

@@ -3,36 +3,173 @@
 import asyncio
 import secrets
 import socket
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
+import structlog
 from prometheus_client.core import Metric
 
+from ipamgc.config import Spec
+from ipamgc.core.disposition import Entry
 from ipamgc.core.findings import Finding
-from ipamgc.core.grace import Entry
 from ipamgc.core.times import parse_duration
 from ipamgc.datastore.protocol import Datastore
 from ipamgc.engine.engine import Engine
 from ipamgc.engine.journal import Journal
+from ipamgc.engine.state import EngineState
+from ipamgc.errors import ApiError, RequestError, SetupError
 from ipamgc.kube.client import Client
-from ipamgc.kube.errors import ApiError
 from ipamgc.kube.lease import Lease
-from ipamgc.operator.controls import ReplicaControls
-from ipamgc.operator.decisions import Decisions
-from ipamgc.operator.engine_keeper import EngineKeeper
-from ipamgc.operator.events import ConfigEvents
+from ipamgc.kube.target import Target
+from ipamgc.operator.events import ConfigEvents, PodEvents
 from ipamgc.operator.kopf_thread import KopfThread
 from ipamgc.operator.live_config import LiveConfig
-from ipamgc.operator.options import LEASE_NAME, Options
-from ipamgc.operator.pod_events import PodEvents
 from ipamgc.operator.state import ControllerState
-from ipamgc.operator.status import StatusWriter
-from ipamgc.operator.tasks import News, Tasks
-from ipamgc.telemetry import allocation_log
+from ipamgc.operator.status import Decisions, StatusWriter
+from ipamgc.operator.tasks import News, Tasks, wait_and_clear
+from ipamgc.telemetry import logs
 from ipamgc.telemetry.memstats import LoopWatch, memory_limit
 from ipamgc.telemetry.metrics import Readings, SyncMetrics
 from ipamgc.telemetry.profiles import trace_heap_from_now_on
-from ipamgc.timing import monotonic
+from ipamgc.timing import Backoff, monotonic
+
+LEASE_NAME = "ipamgc"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    target: Target
+    listen: tuple[str, int]
+    debug_listen: tuple[str, int] | None
+    namespace: str | None
+    leader_elect: bool
+    lease_seconds: float
+    initial_config: dict[str, Any]
+    managed_config: str | None
+    pod_events: bool
+    log_allocations: bool
+    calico_metrics: bool
+    trace_heap: bool
+
+
+class ReplicaControls:
+    def __init__(self, live_config: LiveConfig, lease: Lease | None, tasks: Tasks) -> None:
+        self._live_config, self._lease, self._tasks = live_config, lease, tasks
+
+    @property
+    def spec(self) -> Spec:
+        return self._live_config.spec
+
+    @property
+    def is_configured(self) -> bool:
+        return self._live_config.body is not None
+
+    @property
+    def is_leader(self) -> bool:
+        return self._lease is None or self._lease.held
+
+    @property
+    def problem(self) -> str:
+        standby = "" if self.is_leader else "Another replica holds the Lease"
+        return self._tasks.problem or self._live_config.problem or standby
+
+    async def reread(self) -> None:
+        await self._live_config.reread()
+
+
+log = structlog.get_logger()
+
+_TICK_SECONDS = 2
+_LOCKED_SECONDS = 5
+_REDISCOVER_SECONDS = 300
+
+
+class EngineKeeper:
+    def __init__(
+        self,
+        new_engine: Callable[[Datastore], Engine],
+        controls: ReplicaControls,
+        controls_changed: asyncio.Event,
+    ) -> None:
+        self._new_engine, self._controls = new_engine, controls
+        self._controls_changed = controls_changed
+        self._engine: Engine | None = None
+        self._earlier_relists: Counter[str] = Counter()
+        self._stopping = False
+
+    @property
+    def state(self) -> EngineState:
+        return self._engine.state if self._engine else EngineState()
+
+    @property
+    def relists(self) -> Counter[str]:
+        relists = self._earlier_relists.copy()
+        for resource, lists in self.state.lists.items():
+            relists[resource] += max(0, lists - 1)
+        return relists
+
+    def entries(self) -> Iterator[tuple[Entry, float]]:
+        return self._engine.entries() if self._engine else iter(())
+
+    def cache_bytes(self) -> dict[str, int]:
+        return self._engine.cache_bytes() if self._engine else {}
+
+    def stop_taking_work(self) -> None:
+        self._stopping = True
+        if self._engine:
+            self._engine.stop_taking_work()
+
+    async def finish(self) -> None:
+        self.stop_taking_work()
+        if self._engine:
+            await self._engine.finish()
+
+    async def run(self, store: Datastore) -> NoReturn:
+        # Until the pod source is known, a pod watch might be just what the user ruled out.
+        while not self._controls.is_configured:
+            await wait_and_clear(self._controls_changed, _TICK_SECONDS)
+        while True:
+            self._controls_changed.clear()
+            self._engine = engine = self._new_engine(store)
+            log.info("following the cluster", group=store.name, pod_source=engine.pod_source)
+            if self._stopping:
+                engine.stop_taking_work()
+            async with asyncio.TaskGroup() as group:
+                running = group.create_task(engine.run(), name="passes")
+                looking = group.create_task(_until_moved(engine, store), name="rediscovery")
+                while engine.pod_source == self._controls.spec.pod_source and not looking.done():
+                    if await wait_and_clear(self._controls_changed, _TICK_SECONDS):
+                        engine.controls_changed()
+                store = store if looking.cancel() else looking.result()
+                await engine.finish()
+                running.cancel()
+            self._earlier_relists, self._engine = self.relists, None
+            engine.close()
+
+
+async def _until_moved(engine: Engine, store: Datastore) -> Datastore:
+    """Looks often while the datastore seems abandoned, and seldom otherwise."""
+    backoff = Backoff(_TICK_SECONDS, 60)
+    looked_at, patience = monotonic(), backoff.next_delay()
+    while True:
+        await asyncio.sleep(_TICK_SECONDS)
+        state = engine.state
+        if state.locked:
+            # A migration to the other API group begins with a lock.
+            patience = min(patience, _LOCKED_SECONDS)
+        abandoned = state.locked is not False or (state.result and state.view_problem)
+        if monotonic() < looked_at + (patience if abandoned else _REDISCOVER_SECONDS):
+            continue
+        if not abandoned:
+            backoff.reset()
+        looked_at, patience = monotonic(), backoff.next_delay()
+        with suppress(RequestError, SetupError):
+            if (found := await store.look_again()) is not store:
+                return found
+
 
 # With half a second for kopf and two for the Lease, this keeps a shutdown under ten.
 _FINISH_SECONDS = 6
@@ -179,7 +316,7 @@ class Controller:
             journal=self._journal,
             metrics=self._metrics,
             on_pass=self._news.tell,
-            on_block_changed=allocation_log.block_changed if logged else lambda old, new: None,
+            on_block_changed=logs.block_changed if logged else lambda old, new: None,
         )
 
     def _on_controls_changed(self) -> None:

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from ipamgc.core.allocator import Allocator, pool_problem
-from ipamgc.datastore.kinds import ObjectKind
+from ipamgc.core.model import ObjectKind
 from tests.allocator.states import namespace
 from tests.lab import world
 from tests.support import cache_of

@@ -8,8 +8,8 @@ import pytest
 
 from ipamgc.cache.cache import Cache
 from ipamgc.cache.changes import Changes
-from ipamgc.cache.packed.base import squeeze, unsqueeze
-from ipamgc.cache.packed.namespaces import NamespaceTable
+from ipamgc.cache.namespaces import NamespaceTable
+from ipamgc.cache.tables import squeeze, unsqueeze
 from ipamgc.core.addresses import LAST_ADDRESS, Span
 from ipamgc.core.allocator import Allocator
 from ipamgc.core.findings import Kind
@@ -139,7 +139,7 @@ async def test_any_sequence_of_changes_gives_the_cache_built_from_scratch(
 
 @pytest.mark.parametrize("batches", [[[0, 1]], [[0], [1]], [[0, 0], [1, 1]], [[0], [0, 1]]])
 def test_pods_listed_under_one_digest_keep_their_own_claims(batches, monkeypatch):
-    monkeypatch.setattr("ipamgc.cache.packed.pods.digest", lambda name: 7)
+    monkeypatch.setattr("ipamgc.cache.pods.digest", lambda name: 7)
     pods, table = [Pod("ns/a", claims=(1,)), Pod("ns/b", claims=(2,))], Cache().pod_table
     for batch in batches:
         table.put_all([pods[index] for index in batch])

@@ -5,7 +5,7 @@ import ipaddress
 import pytest
 
 from ipamgc.cache.changes import Dirty
-from ipamgc.cache.packed.base import PackedTable
+from ipamgc.cache.tables import PackedTable
 from ipamgc.engine.survey import Surveyor
 from tests.lab.world import World
 from tests.support import cache_of

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from ipamgc.commands.dumps.fields import FIELDS, only
-from ipamgc.commands.dumps.loader import dump_command
-from ipamgc.datastore import groups
+from ipamgc.datastore import kubernetes
 from ipamgc.datastore.decoders.codecs import CODECS
+from ipamgc.dumps.loader import dump_command
+from ipamgc.dumps.objects import FIELDS, only
 from tests.lab import proxy as faults
 from tests.lab.product import environment, ipamgc
 from tests.lab.tools import tool
@@ -48,7 +48,7 @@ def leaked(done):
 
 @pytest.mark.parametrize("case", CASES, ids=lambda path: path.stem)
 def test_the_saved_fields_decode_as_the_whole_object_does(case):
-    kinds = {resource.kind: kind for kind, resource in groups.V1.resources.items()}
+    kinds = {resource.kind: kind for kind, resource in kubernetes.V1.resources.items()}
     bodies = [body for body in json.loads(case.read_text())["items"] if body["kind"] in kinds]
     assert bodies
     for body in bodies:
@@ -98,10 +98,10 @@ def test_what_kubectl_saves(cluster, shell, invoke, tmp_path):
     def check(*names):
         return invoke("check", "-o", "json", *(f"--from={tmp_path / name}" for name in names))
 
-    shell(dump_command(groups.V1).replace("get ", "get endpoints,") + " 2>&1")
+    shell(dump_command(kubernetes.V1).replace("get ", "get endpoints,") + " 2>&1")
     assert leaked(check("dump.json")) == {LEAK, "10.0.0.3"}
 
-    calico = ",".join(r.qualified for r in groups.V1.resources.values() if r.group)
+    calico = ",".join(r.qualified for r in kubernetes.V1.resources.values() if r.group)
     shell(f"kubectl get {calico} -o yaml > calico")
     # These Nodes have no address, so the API server connects to nothing for the logs.
     for name, flags in {"json": ">", "yaml": "-o yaml >", "folder": "--output-directory"}.items():

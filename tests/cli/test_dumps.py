@@ -11,8 +11,8 @@ import pytest
 import yaml
 
 from ipamgc.cli import terminal
-from ipamgc.commands.dumps import limits, loader, reports
 from ipamgc.core.addresses import parse_address
+from ipamgc.dumps import limits, loader, reports
 from tests.lab import world
 from tests.support import LEAK, leaky_world
 

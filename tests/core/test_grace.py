@@ -4,9 +4,8 @@ import pytest
 from msgspec.structs import replace
 
 from ipamgc.config import parse_spec
-from ipamgc.core.breaker import Breaker
+from ipamgc.core.disposition import NEVER, Breaker, Ledger, Policy
 from ipamgc.core.findings import Finding, Kind
-from ipamgc.core.grace import NEVER, Ledger, Policy
 
 SHORT = {"leakGracePeriod": "1s", "deletedNodeGracePeriod": "1s", "orphanGracePeriod": "1s"}
 UNSAFE = {**SHORT, "unsafeShortGrace": True}

@@ -4,8 +4,7 @@ import pytest
 
 from ipamgc.core import edits
 from ipamgc.core.addresses import parse_address, parse_cidr
-from ipamgc.core.refusals import RefusedError
-from ipamgc.core.repairs import REPAIRABLE, Repairer, RepairOptions
+from ipamgc.core.repairs import REPAIRABLE, RefusedError, Repairer, RepairOptions
 from ipamgc.core.verdicts import Judge
 from tests.lab import world
 from tests.lab.checker import allocations_of, block_problems

@@ -14,8 +14,8 @@ from ipamgc.cache.changes import Changes
 from ipamgc.core import wording
 from ipamgc.core.diagnosis import diagnose
 from ipamgc.core.findings import REPORTED
+from ipamgc.core.model import ObjectKind
 from ipamgc.datastore.decoders import codecs
-from ipamgc.datastore.kinds import ObjectKind
 from ipamgc.engine.survey import Surveyor
 from tests.lab import world
 from tests.lab.product import QUICK, Controller, ipamgc

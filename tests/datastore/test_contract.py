@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from ipamgc.cache.cache import Cache
 from ipamgc.core.addresses import parse_address
+from ipamgc.core.model import ObjectKind
 from ipamgc.datastore.connect import open_datastore
 from ipamgc.datastore.decoders.codecs import CODECS
-from ipamgc.datastore.kinds import ObjectKind
 from ipamgc.errors import ConflictError, GateShutError, GoneError
 from ipamgc.kube.client import Client
 from ipamgc.kube.target import Target

@@ -5,9 +5,9 @@ import pytest
 from structlog.testing import capture_logs
 
 from ipamgc.core.addresses import parse_address
-from ipamgc.datastore import groups
+from ipamgc.core.model import ObjectKind
+from ipamgc.datastore import kubernetes
 from ipamgc.datastore.decoders import codecs, pods
-from ipamgc.datastore.kinds import ObjectKind
 from ipamgc.datastore.kubernetes import KubernetesDatastore
 from ipamgc.kube.client import Client
 from ipamgc.kube.target import Target
@@ -84,7 +84,7 @@ async def test_protobuf_and_json_give_the_same_records(lab, kind, make, count):
     bodies = [make(chance, number) for number in range(count)]
     lab.plant(bodies)
     async with Client.connect(Target(lab.kubeconfig)) as client:
-        page = await KubernetesDatastore(client, groups.V1).listing(kind).page(client)
+        page = await KubernetesDatastore(client, kubernetes.V1).listing(kind).page(client)
     stored = lab.api.list(bodies[0]["kind"])
     from_json = [codecs.CODECS[kind].from_json(json.dumps(body).encode()) for body in stored]
     assert page.protobuf

@@ -10,13 +10,12 @@ from cryptography import x509
 
 from ipamgc.datastore import connect
 from ipamgc.datastore.etcd import options
-from ipamgc.datastore.etcd.errors import EtcdError
 from ipamgc.datastore.etcd.follower import Follower
 from ipamgc.datastore.etcd.gateway import Gateway
-from ipamgc.datastore.etcd.hosts import Hosts
 from ipamgc.datastore.etcd.keys import NODES
+from ipamgc.datastore.etcd.nodes import Hosts
 from ipamgc.datastore.etcd.options import EtcdOptions
-from ipamgc.datastore.etcd.wire import Range
+from ipamgc.datastore.etcd.wire import EtcdError, Range
 from ipamgc.errors import SetupError
 from ipamgc.timing import monotonic
 from tests.kubeconfig.servers import Certificate

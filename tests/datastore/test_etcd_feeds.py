@@ -6,12 +6,11 @@ from contextlib import asynccontextmanager
 import pytest
 
 from ipamgc.cache.cache import Cache
+from ipamgc.core.model import ObjectKind
 from ipamgc.datastore.etcd import follower
-from ipamgc.datastore.etcd.endpoints import Endpoints
-from ipamgc.datastore.etcd.hosts import Hosts
-from ipamgc.datastore.etcd.pods import PodJoin
+from ipamgc.datastore.etcd.nodes import Hosts
+from ipamgc.datastore.etcd.pods import Endpoints, PodJoin
 from ipamgc.datastore.etcd.wire import Entry
-from ipamgc.datastore.kinds import ObjectKind
 from ipamgc.errors import RequestError
 from ipamgc.timing import monotonic
 from tests.lab import proxy as faults

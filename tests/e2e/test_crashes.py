@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 
-from ipamgc.actions.catalogue import ACTIONS
+from ipamgc.engine.executor import ACTIONS
 from tests.lab import proxy as faults
 from tests.lab import world
 from tests.lab.checker import Ipam

@@ -60,7 +60,7 @@ def test_the_controller_never_loads_the_generated_models(lab, start, tmp_path):
         "v1_object_meta",
         "v1_owner_reference",
     }
-    unused = {"rich", "aiohttp_socks", "dateutil", "urllib3.util", "ipamgc.commands.dumps.loader"}
+    unused = {"rich", "aiohttp_socks", "dateutil", "urllib3.util", "ipamgc.dumps.loader"}
     assert not modules & unused
 
 

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from ipamgc.config import parse_spec
-from ipamgc.datastore.kinds import ObjectKind
+from ipamgc.core.model import ObjectKind
 from ipamgc.engine.engine import Engine
 from ipamgc.engine.journal import Journal
 from ipamgc.errors import RequestError

@@ -6,7 +6,7 @@ import math
 
 import pytest
 
-from ipamgc.engine.trigger import Trigger
+from ipamgc.engine.engine import Trigger
 from ipamgc.timing import RateLimit, monotonic
 from tests.lab.reference import FACTS
 

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from ipamgc.kube.errors import ApiError
+from ipamgc.errors import ApiError
 from ipamgc.kube.lease import Lease
 from tests.simulation.processes import LeaseServer
 

@@ -7,14 +7,13 @@ import random
 import pytest
 
 from ipamgc.cache.cache import Cache
-from ipamgc.core.model import Pod
-from ipamgc.datastore import groups
-from ipamgc.datastore.kinds import ObjectKind
+from ipamgc.core.model import ObjectKind, Pod
+from ipamgc.datastore import kubernetes
 from ipamgc.datastore.kubernetes import KubernetesDatastore
+from ipamgc.errors import ApiError, ReplyTooLargeError
 from ipamgc.kube import lists, wire
 from ipamgc.kube.client import Client
-from ipamgc.kube.errors import ApiError, ReplyTooLargeError
-from ipamgc.kube.list_stream import JsonListStream, ProtobufListStream
+from ipamgc.kube.lists import JsonListStream, ProtobufListStream
 from ipamgc.kube.resources import NODES, PODS
 from ipamgc.kube.target import Target
 from tests.lab import proxy as faults
@@ -22,7 +21,7 @@ from tests.lab import world
 
 COUNT = 120
 BEHIND = faults.answer(504, faults.status(504, message="Timeout: Too large resource version: 9"))
-HANDLES = groups.V1.resources[ObjectKind.HANDLE]
+HANDLES = kubernetes.V1.resources[ObjectKind.HANDLE]
 STREAMS = {ObjectKind.POD: ProtobufListStream, ObjectKind.HANDLE: JsonListStream}
 ITEM_START = f'{{"apiVersion":"{HANDLES.api_version}","kind":"IPAMHandle","metadata":'
 
@@ -61,7 +60,7 @@ async def client(lab, proxy, monkeypatch, kind):
 async def loaded(client, kind):
     cache = Cache()
     cache.pod_table.put(Pod("a/deleted"))
-    await KubernetesDatastore(client, groups.V1).load(kind, cache.table(kind))
+    await KubernetesDatastore(client, kubernetes.V1).load(kind, cache.table(kind))
     assert cache.pod("a/deleted") is None or kind is not ObjectKind.POD
     return cache.table(kind).count
 
@@ -105,7 +104,7 @@ async def test_a_list_that_may_lag_is_a_problem_until_a_watch_has_caught_up(
     late = faults.after(lambda: lab.api.add(made(kind, "late")))
     rule = proxy.on("list", kind, late, when=lambda c: c.query.get("resourceVersion") == "0")
     table, changed = Cache().table(kind), asyncio.Event()
-    feed = KubernetesDatastore(client, groups.V1).feed(kind, table, changed)
+    feed = KubernetesDatastore(client, kubernetes.V1).feed(kind, table, changed)
     task = asyncio.create_task(feed.run())
     while feed.problem:
         await changed.wait()
@@ -115,7 +114,11 @@ async def test_a_list_that_may_lag_is_a_problem_until_a_watch_has_caught_up(
 
 
 async def test_however_a_reply_is_cut_it_gives_the_same_items_or_is_refused(client, kind):
-    resource, protobuf, stream = groups.V1.resources[kind], kind is ObjectKind.POD, STREAMS[kind]
+    resource, protobuf, stream = (
+        kubernetes.V1.resources[kind],
+        kind is ObjectKind.POD,
+        STREAMS[kind],
+    )
     body = (await client.request("list", resource.collection(), protobuf=protobuf)).body
     whole, chance = wire.read_page(body, protobuf=protobuf, kind=resource.kind), random.Random(1)
     for largest in (1, 7, 5000):

@@ -9,21 +9,21 @@ import time
 import pytest
 
 from ipamgc import timing
-from ipamgc.datastore import groups
+from ipamgc.core.model import ObjectKind
+from ipamgc.datastore import kubernetes
 from ipamgc.datastore.api_objects import VMIS, VMS
-from ipamgc.datastore.kinds import ObjectKind
 from ipamgc.datastore.kubernetes import KubernetesDatastore
+from ipamgc.errors import ApiError, ReplyTooLargeError
 from ipamgc.kube import client as client_module
 from ipamgc.kube import wire
 from ipamgc.kube.client import Client
-from ipamgc.kube.errors import ApiError, ReplyTooLargeError
 from ipamgc.kube.resources import CONFIGS, LEASES, PODS
 from ipamgc.kube.target import Target
 from tests.lab import proxy as faults
 from tests.lab import world
 from tests.support import cache_of, leaky_world
 
-BLOCKS = groups.V1.resources[ObjectKind.BLOCK]
+BLOCKS = kubernetes.V1.resources[ObjectKind.BLOCK]
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def no_backoff(monkeypatch):
 
 
 async def list_pods(client, cache):
-    await KubernetesDatastore(client, groups.V1).load(ObjectKind.POD, cache.pod_table)
+    await KubernetesDatastore(client, kubernetes.V1).load(ObjectKind.POD, cache.pod_table)
 
 
 @pytest.mark.usefixtures("no_backoff")
@@ -49,12 +49,12 @@ async def test_a_fault_on_any_list_or_get_is_an_error(lab, proxy, client, fault)
     cache = cache_of(state)
     counts = [table.count for table in cache.tables]
     proxy.on(("list", "get"), None, faults.READ_FAULTS[fault])
-    store = KubernetesDatastore(client, groups.V1)
+    store = KubernetesDatastore(client, kubernetes.V1)
     for kind in store.kinds:
         with pytest.raises(ApiError):
             await store.load(kind, cache.table(kind))
     assert [table.count for table in cache.tables] == counts
-    for resource in (*groups.V1.resources.values(), VMS, VMIS, CONFIGS, LEASES):
+    for resource in (*kubernetes.V1.resources.values(), VMS, VMIS, CONFIGS, LEASES):
         for name in ("web", "default", "absent"):
             with pytest.raises(ApiError):
                 await client.get(resource, f"shop/{name}" if resource.namespaced else name)

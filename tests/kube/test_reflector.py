@@ -9,8 +9,8 @@ import pytest
 
 from ipamgc.cache.cache import Cache
 from ipamgc.datastore.decoders import codecs
+from ipamgc.errors import ApiError
 from ipamgc.kube.client import Reply
-from ipamgc.kube.errors import ApiError
 from ipamgc.kube.lists import Listing
 from ipamgc.kube.reflector import Reflector
 from ipamgc.kube.resources import NODES

@@ -1,7 +1,7 @@
 import pytest
 
 from ipamgc.errors import SetupError
-from ipamgc.kube import proxies
+from ipamgc.kube import transport
 from tests.kubeconfig.servers import PROXIED_HOST, Server, Tunnel
 
 
@@ -52,7 +52,7 @@ def test_the_environment(both, server, tunnel, host, variables, through):
 )
 def test_names_and_ipv6_in_no_proxy(server, rule, exempt):
     variables = {"HTTPS_PROXY": "proxy.invalid:3128", "NO_PROXY": rule}
-    assert (proxies.choose(f"https://{server}", "", variables) is None) == exempt
+    assert (transport.choose(f"https://{server}", "", variables) is None) == exempt
 
 
 @pytest.mark.parametrize("scheme", ["http", "socks5"])

@@ -8,8 +8,8 @@ import sys
 from ipamgc.cache.fresh import FreshView
 from ipamgc.cache.mirror import Mirror
 from ipamgc.cli.main import main
-from ipamgc.core import grace
-from ipamgc.datastore.kinds import ObjectKind
+from ipamgc.core import disposition
+from ipamgc.core.model import ObjectKind
 from ipamgc.engine import gates
 from ipamgc.engine.survey import Surveyor
 from ipamgc.engine.writer import Writer
@@ -17,7 +17,7 @@ from ipamgc.kube import reflector
 
 
 def short_vm_floor():
-    grace.VM_FLOOR = 1
+    disposition.VM_FLOOR = 1
 
 
 def short_watches():

@@ -10,12 +10,10 @@ import pytest
 from ipamgc.config import parse_spec
 from ipamgc.core.findings import Finding, Kind
 from ipamgc.engine.state import EngineState
-from ipamgc.kube.errors import ApiError
-from ipamgc.operator.conditions import conditions
-from ipamgc.operator.decisions import Decisions
+from ipamgc.errors import ApiError
 from ipamgc.operator.events import ConfigEvents
-from ipamgc.operator.state import ControllerState
-from ipamgc.operator.status import StatusWriter
+from ipamgc.operator.state import ControllerState, conditions
+from ipamgc.operator.status import Decisions, StatusWriter
 from ipamgc.telemetry.metrics import PassResult
 from ipamgc.telemetry.tally import Tally
 from ipamgc.timing import monotonic

@@ -6,8 +6,8 @@ from contextlib import asynccontextmanager
 import pytest
 
 from ipamgc.core.findings import Finding, Kind
-from ipamgc.kube.errors import ApiError
-from ipamgc.operator.pod_events import PodEvents
+from ipamgc.errors import ApiError
+from ipamgc.operator.events import PodEvents
 from ipamgc.timing import monotonic
 
 pytestmark = pytest.mark.looptime

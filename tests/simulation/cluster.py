@@ -3,8 +3,8 @@
 import itertools
 from typing import NamedTuple
 
+from ipamgc.core.model import ObjectKind
 from ipamgc.datastore.decoders.codecs import CODECS
-from ipamgc.datastore.kinds import ObjectKind
 from ipamgc.errors import ConflictError, GoneError
 from tests.lab.api import key_of, plural
 

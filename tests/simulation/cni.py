@@ -5,7 +5,7 @@ import ipaddress
 from contextlib import suppress
 from functools import cache
 
-from ipamgc.datastore.kinds import ObjectKind
+from ipamgc.core.model import ObjectKind
 from ipamgc.errors import ConflictError
 from tests.lab import world
 

@@ -7,7 +7,7 @@ import math
 import random
 
 from ipamgc.config import parse_spec
-from ipamgc.datastore.kinds import ObjectKind
+from ipamgc.core.model import ObjectKind
 from ipamgc.timing import monotonic
 from tests.lab.world import World
 from tests.simulation import troubles

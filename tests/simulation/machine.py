@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 from datetime import UTC, datetime
 
-from ipamgc.datastore.kinds import ObjectKind
+from ipamgc.core.model import ObjectKind
 from ipamgc.timing import monotonic
 from tests.lab import world
 from tests.lab.kubelet import Kubelet

@@ -1,7 +1,7 @@
 """What must be true once the faults have stopped and every grace period has run."""
 
 from ipamgc.core.addresses import format_address
-from ipamgc.datastore.kinds import ObjectKind
+from ipamgc.core.model import ObjectKind
 from tests.simulation.cni import all_bookings
 from tests.simulation.truth import owner_of
 

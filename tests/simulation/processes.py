@@ -12,11 +12,10 @@ from ipamgc.commands.repair import RepairPlan
 from ipamgc.commands.selection import Selection
 from ipamgc.commands.snapshot import snapshot_store
 from ipamgc.config import parse_spec
-from ipamgc.datastore.kinds import ObjectKind
+from ipamgc.core.model import ObjectKind
 from ipamgc.engine.engine import Engine
 from ipamgc.engine.journal import Journal
-from ipamgc.errors import RequestError, SetupError
-from ipamgc.kube.errors import ApiError
+from ipamgc.errors import ApiError, RequestError, SetupError
 from ipamgc.kube.lease import Lease
 from ipamgc.kube.target import Connection
 from ipamgc.telemetry.metrics import SyncMetrics

@@ -2,8 +2,8 @@
 
 from ipamgc.cache.fresh import FreshView
 from ipamgc.cache.mirror import Mirror
-from ipamgc.core import grace, repairs
-from ipamgc.datastore.kinds import ObjectKind
+from ipamgc.core import disposition, repairs
+from ipamgc.core.model import ObjectKind
 from ipamgc.kube.lease import Lease
 from tests.lab import altered
 
@@ -23,7 +23,7 @@ def proof():
 
 
 def floors():
-    grace.IN_FLIGHT_FLOOR = 0
+    disposition.IN_FLIGHT_FLOOR = 0
 
 
 def lease():

@@ -6,7 +6,7 @@ from collections import deque
 from contextlib import suppress
 
 from ipamgc.core.addresses import block_name
-from ipamgc.datastore.kinds import ObjectKind
+from ipamgc.core.model import ObjectKind
 from ipamgc.datastore.protocol import Stored
 from ipamgc.errors import RequestError
 from ipamgc.timing import monotonic

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from ipamgc.datastore.kinds import ObjectKind
+from ipamgc.core.model import ObjectKind
 from ipamgc.timing import monotonic
 from tests.simulation.cluster import IPAM
 from tests.simulation.cni import addresses_of, bookings_of, without

@@ -8,8 +8,8 @@ from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 
 from ipamgc.core.addresses import format_address
+from ipamgc.core.model import ObjectKind
 from ipamgc.core.times import parse_duration
-from ipamgc.datastore.kinds import ObjectKind
 from ipamgc.timing import monotonic
 from tests.simulation.cni import bookings_of
 

@@ -2,8 +2,8 @@
 
 import asyncio
 
+from ipamgc.core.model import ObjectKind
 from ipamgc.core.times import format_rfc3339
-from ipamgc.datastore.kinds import ObjectKind
 from ipamgc.timing import monotonic
 from tests.lab import world
 from tests.simulation.cni import addresses_of

@@ -2,7 +2,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from ipamgc.core.model import Allocation, Block, Owner
-from ipamgc.telemetry.allocation_log import block_changed
+from ipamgc.telemetry.logs import block_changed
 
 BOOKED, RETURNED = "address booked", "address returned"
 

@@ -2,10 +2,9 @@
 
 from ipamgc.commands.explain.inquiry import Inquiry
 from ipamgc.core.addresses import Address, format_address
+from ipamgc.core.disposition import NEVER
 from ipamgc.core.findings import ADDRESS_GARBAGE, Finding, Kind
-from ipamgc.core.grace import NEVER
-from ipamgc.core.refusals import REFUSALS
-from ipamgc.core.repairs import REPAIRABLE
+from ipamgc.core.repairs import REFUSALS, REPAIRABLE
 from ipamgc.core.times import format_duration
 from ipamgc.core.verdicts import Booking, Outcome
 

@@ -8,8 +8,7 @@ from ipamgc.commands.explain.steps import Plan
 from ipamgc.commands.explain.subject import Referent
 from ipamgc.core.allocator.answers import named
 from ipamgc.core.diagnosis import counted
-from ipamgc.core.model import Pool
-from ipamgc.datastore.kinds import ObjectKind
+from ipamgc.core.model import ObjectKind, Pool
 
 
 def explain_range(inquiry: Inquiry, referent: Referent) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 from ipamgc.core.allocator.allocator import Allocator
 from ipamgc.core.allocator.answers import ADVICE, Answer, Outcome, PoolVerdict, Reason
 from ipamgc.core.allocator.cluster import Cluster
-from ipamgc.core.allocator.validity import pool_problem
 
 __all__ = [
     "ADVICE",
@@ -13,5 +12,4 @@ __all__ = [
     "Outcome",
     "PoolVerdict",
     "Reason",
-    "pool_problem",
 ]

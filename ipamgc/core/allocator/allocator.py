@@ -11,10 +11,9 @@ from ipamgc.core.allocator.cluster import Cluster, features_of
 from ipamgc.core.allocator.eligibility import Pools
 from ipamgc.core.allocator.evidence import Evidence
 from ipamgc.core.allocator.plugin import WORST_FIRST, Plugin
-from ipamgc.core.allocator.requester import Host, Tenant, host_of, tenant_of
-from ipamgc.core.allocator.requests import NamedPools, Wish
+from ipamgc.core.allocator.requests import Host, NamedPools, Tenant, Wish, host_of, tenant_of
+from ipamgc.core.allocator.search import Supply
 from ipamgc.core.allocator.stock import Stock
-from ipamgc.core.allocator.supply import Supply
 from ipamgc.core.capacity import BlockUse
 from ipamgc.core.model import Node, Pod, Pool, Request
 

@@ -5,14 +5,13 @@ from functools import cached_property
 from itertools import islice
 
 from ipamgc.core.addresses import Address
-from ipamgc.core.allocator import fixed, fixes
+from ipamgc.core.allocator import fixes, search
 from ipamgc.core.allocator.answers import Answer, Outcome, Reason, unknown
 from ipamgc.core.allocator.eligibility import Choice, Pools
 from ipamgc.core.allocator.evidence import Evidence
-from ipamgc.core.allocator.requester import NAME_LABEL, Host, Tenant
-from ipamgc.core.allocator.requests import NamedPools, Wish, read_wish
+from ipamgc.core.allocator.requests import NAME_LABEL, Host, NamedPools, Tenant, Wish, read_wish
+from ipamgc.core.allocator.search import Supply
 from ipamgc.core.allocator.stock import Stock
-from ipamgc.core.allocator.supply import Supply
 from ipamgc.core.model import Request
 from ipamgc.core.selectors import parse_selector
 
@@ -64,7 +63,7 @@ class Plugin:
             return unknown(self._unseen_rules)
         if wish.addresses:
             return _worst(
-                fixed.assign(address, host, self._pools, self._stock, held=address in held)
+                search.assign(address, host, self._pools, self._stock, held=address in held)
                 for address in wish.addresses
             )
         for family, named in wish.pools.items():

@@ -8,10 +8,10 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from ipamgc.core import model
-from ipamgc.datastore.decoders import blocks, ipam, nodes, pods
-from ipamgc.datastore.decoders.claims import salvage_addresses
-from ipamgc.datastore.decoders.pod_shapes import PodJson
-from ipamgc.datastore.kinds import ObjectKind
+from ipamgc.core.model import ObjectKind
+from ipamgc.datastore.decoders import ipam, nodes, pods
+from ipamgc.datastore.decoders.metadata import salvage_addresses
+from ipamgc.datastore.decoders.pods import PodJson
 from ipamgc.kube.wire import Raw
 
 R = TypeVar("R", bound=model.Record)
@@ -83,7 +83,7 @@ POD = Codec(PodJson, pods.pod_from_json, _unreadable_pod)
 POD_APART = Codec(PodJson, partial(pods.pod_from_json, apart=True), _unreadable_pod)
 NODE = Codec(nodes.NodeJson, nodes.node_from_json, _unreadable_node)
 NAMESPACE = Codec(nodes.NamespaceJson, nodes.namespace_from_json, _plain(model.Namespace))
-BLOCK = Codec(ipam.Object[blocks.BlockSpec], blocks.block, _unreadable_block)
+BLOCK = Codec(ipam.Object[ipam.BlockSpec], ipam.block, _unreadable_block)
 HANDLE = Codec(ipam.Object[ipam.HandleSpec], ipam.handle, _plain(model.Handle))
 AFFINITY = Codec(ipam.Object[ipam.AffinitySpec], ipam.affinity, _plain(model.Affinity))
 POOL = Codec(ipam.PoolObject, ipam.pool, _plain(model.Pool))

@@ -1,5 +1,6 @@
-"""Calico's objects other than blocks, in either API group, into slim records."""
+"""Calico's objects, in either API group, into slim records."""
 
+import re
 from sys import intern
 from typing import Generic, TypeVar
 
@@ -8,12 +9,16 @@ from msgspec import Struct
 from ipamgc.core.addresses import parse_cidr
 from ipamgc.core.model import (
     Affinity,
+    Allocation,
+    Block,
     ClusterInfo,
     Handle,
     IpamConfig,
+    Owner,
     Pool,
     Reservation,
 )
+from ipamgc.core.times import parse_rfc3339
 
 Spec = TypeVar("Spec")
 
@@ -163,4 +168,124 @@ def info(found: Object[InfoSpec]) -> ClusterInfo:
         calico_version=spec.calico_version or "",
         guid=spec.clusterGUID or "",
         canal="canal" in (spec.cluster_type or "").split(","),
+    )
+
+
+_TUNNEL_TYPES = frozenset(
+    f"{name}TunnelAddress" for name in ("ipip", "vxlan", "vxlanV6", "wireguard", "wireguardV6")
+)
+_WINDOWS_HANDLE = "windows-reserved-ipam-handle"
+# Each place where `<network>.vmi.<namespace>.<name>` could divide. A hashed name starts with "_".
+_VM_HANDLE = re.compile(r"(?<=.)(?=\.vmi\.([a-z0-9][a-z0-9-]*)\.([a-z0-9][a-z0-9.-]*)\Z)")
+_LONGEST_VM_HANDLE = 128
+
+
+class _Attribute(Struct, gc=False):
+    handle_id: str | None = None
+    secondary: dict[str, str] | None = None
+    alternateOwnerAttrs: dict[str, str] | None = None
+    releasedAt: str | None = None
+
+
+class BlockSpec(Struct, gc=False, rename="camel"):
+    cidr: str
+    allocations: list[int | None] | None = None
+    unallocated: list[int] | None = None
+    attributes: list[_Attribute] | None = None
+    affinity: str | None = None
+    affinity_claim_time: str | None = None
+    deleted: bool | None = None
+    # A dump that went through an old jq has floats here. The API server never sends one.
+    sequence_number_for_allocation: dict[str, int | float] | None = None
+    # Ours: the block is from Calico's etcd, whose keys keep a handle's case.
+    exact_handles: bool = False
+
+
+def _handle_id(attribute: _Attribute) -> str:
+    # A migration from host-local left "\r\neth0" on the end of some.
+    return (attribute.handle_id or "").partition("\r")[0]
+
+
+def _vm_name(attributes: dict[str, str]) -> str:
+    namespace, name = attributes.get("namespace"), attributes.get("vmi-name")
+    return f"{namespace}/{name}" if namespace and name else ""
+
+
+def _vm_in_handle(handle: str) -> str:
+    """A stopped VM's allocation has no attributes, and only its handle says whose it is."""
+    readings = _VM_HANDLE.findall(handle) if len(handle) <= _LONGEST_VM_HANDLE else []
+    return "/".join(readings[0]) if len(readings) == 1 else ""
+
+
+def _allocation(ordinal: int, attribute: _Attribute, sequence: int, *, exact: bool) -> Allocation:
+    handle, named = _handle_id(attribute), attribute.secondary or {}
+    alternate = attribute.alternateOwnerAttrs
+    namespace, name = named.get("namespace"), named.get("pod")
+    node, declared = named.get("node", ""), named.get("type")
+    pod = f"{namespace}/{name}" if namespace and name else ""
+    vm, service, released_at, lowered = "", "", None, handle.lower()
+    if attribute.releasedAt:
+        owner, released_at = Owner.COOLDOWN, parse_rfc3339(attribute.releasedAt)
+    elif declared in _TUNNEL_TYPES and node:
+        owner = Owner.TUNNEL
+    elif ".vmi." in handle or "vmi-name" in named or alternate:
+        owner, vm = Owner.VM, _vm_name(named) or _vm_name(alternate or {})
+        if not named and not alternate:
+            vm = _vm_in_handle(handle)
+    elif declared == "LoadBalancer":
+        owner = Owner.LOAD_BALANCER
+        service = f"{namespace}/{named['service']}" if namespace and "service" in named else ""
+    elif lowered == _WINDOWS_HANDLE:
+        owner = Owner.WINDOWS
+    else:
+        owner = Owner.POD if handle and pod and not declared else Owner.UNKNOWN
+    timestamp = named.get("timestamp", "")
+    # Kubernetes names are in lower case.
+    stored_as = "" if exact or lowered == handle else lowered
+    return Allocation(
+        ordinal, owner, handle, pod, node, timestamp, sequence, vm, released_at, stored_as, service
+    )
+
+
+def _malformation(spec: BlockSpec) -> str:
+    try:
+        size = parse_cidr(spec.cidr).size
+    except ValueError:
+        return "its CIDR is unreadable"
+    slots, attributes = spec.allocations or [], len(spec.attributes or ())
+    if len(slots) != size:
+        return f"it has {len(slots)} allocation slots for {size} addresses"
+    used = [index for index in slots if index is not None]
+    if used and not 0 <= min(used) <= max(used) < attributes:
+        return "an allocation points outside its attributes"
+    if sorted(spec.unallocated or ()) != [o for o, index in enumerate(slots) if index is None]:
+        return "its allocated and unallocated ordinals do not add up to the block"
+    return ""
+
+
+def block(found: Object[BlockSpec]) -> Block:
+    spec = found.spec
+    attributes, stamps = spec.attributes or [], spec.sequence_number_for_allocation or {}
+    problem = _malformation(spec)
+    loose = map(_handle_id, attributes if problem else ())
+    allocations = [
+        _allocation(
+            ordinal,
+            attributes[index] if 0 <= index < len(attributes) else _Attribute(),
+            int(stamps.get(str(ordinal), 0)) % 2**64,
+            exact=spec.exact_handles,
+        )
+        for ordinal, index in enumerate(spec.allocations or ())
+        if index is not None
+    ]
+    return Block(
+        name=found.metadata.name,
+        cidr=spec.cidr,
+        affinity=spec.affinity or "",
+        allocations=tuple(allocations),
+        deleted=bool(spec.deleted),
+        version=found.metadata.version,
+        problem=problem,
+        loose_handles=tuple(loose if spec.exact_handles else map(str.lower, loose)),
+        claimed_at=parse_rfc3339(spec.affinity_claim_time or ""),
     )

@@ -1,9 +1,12 @@
-"""What the decoders of pods, nodes and namespaces share."""
+"""Names and annotations. Anyone who can create a pod writes its annotations."""
 
-from collections.abc import Container, Mapping
+import re
+from collections.abc import Container, Iterable, Mapping
 
+import msgspec
 from google.protobuf.message import DecodeError
 
+from ipamgc.core.addresses import Address, parse_address
 from ipamgc.core.model import LONGEST_REQUEST, Request
 from ipamgc.kube.wire import Raw
 from ipamgc.protobuf import declare
@@ -45,3 +48,74 @@ def identify(raw: Raw) -> tuple[str, str]:
     except DecodeError as error:
         raise ValueError(str(error)) from None
     return str(meta.namespace), required(meta.name)
+
+
+# A pod on a dozen dual-stack networks names about 25.
+MOST_CLAIMS = 256
+TOO_MANY = f"its annotations name more than {MOST_CLAIMS} addresses, so they claim none"
+# Words that prove to be no address take time too, so they have a limit of their own.
+_MOST_WORDS = 4 * MOST_CLAIMS
+
+_ADDRESS_LIKE = re.compile(r"\d{1,3}(?:\.\d{1,3}){3}|[0-9a-fA-F]{0,4}(?::[0-9a-fA-F]{0,4}){2,7}")
+
+
+class _Network(msgspec.Struct, gc=False):
+    ips: list[str] | None = None
+
+
+_decode_networks = msgspec.json.Decoder(list[_Network] | None).decode
+
+
+def _parse(words: set[str]) -> tuple[set[Address], list[str]]:
+    """The addresses, and the words that are none."""
+    found, bad = set(), []
+    for word in words:
+        try:
+            found.add(parse_address(word))
+        except ValueError:
+            bad.append(word)
+    return found, bad
+
+
+def _salvage(text: str) -> set[Address] | None:
+    words = set(_ADDRESS_LIKE.findall(text))
+    found = _parse(words)[0] if len(words) <= _MOST_WORDS else None
+    return None if found is None or len(found) > MOST_CLAIMS else found
+
+
+def salvage_addresses(text: str) -> tuple[Address, ...]:
+    """Whatever in unreadable text could be an address, or nothing if that is past the limit."""
+    return tuple(sorted(_salvage(text) or ()))
+
+
+def plain_address(text: str) -> tuple[Address, ...]:
+    """The address, if the text is just one."""
+    try:
+        return (parse_address(text),)
+    except ValueError:
+        return ()
+
+
+def listed_addresses(texts: Iterable[str]) -> tuple[tuple[Address, ...], str]:
+    """Addresses in lists such as `10.0.0.1/32,fd00::1/128`, and what was wrong with them."""
+    words = {part.partition("/")[0].strip() for text in texts for part in text.split(",")} - {""}
+    if len(words) > _MOST_WORDS:
+        return (), TOO_MANY
+    found, bad = _parse(words)
+    salvaged = _salvage(" ".join(bad)) if bad else set()
+    if salvaged is None or len(found := found | salvaged) > MOST_CLAIMS:
+        return (), TOO_MANY
+    return tuple(sorted(found)), "it names an address that is not one" if bad else ""
+
+
+def network_addresses(statuses: Iterable[str]) -> tuple[tuple[Address, ...], str]:
+    """The same for Multus's network-status."""
+    texts, problem = [], ""
+    for status in statuses:
+        try:
+            texts += [ip for n in _decode_networks(status or "[]") or () for ip in n.ips or ()]
+        except (msgspec.DecodeError, RecursionError):
+            texts.append(status)
+            problem = "its network-status annotation is unreadable"
+    found, bad_address = listed_addresses(texts)
+    return found, TOO_MANY if bad_address == TOO_MANY else problem or bad_address

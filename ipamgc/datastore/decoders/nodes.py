@@ -6,10 +6,16 @@ from sys import intern
 from google.protobuf.message import DecodeError
 from msgspec import Struct, json
 
-from ipamgc.core.labels import Labels
-from ipamgc.core.model import Namespace, Node, Request
-from ipamgc.datastore.decoders.claims import listed_addresses, salvage_addresses
-from ipamgc.datastore.decoders.metadata import REQUESTS, identify, read_request, required, texts
+from ipamgc.core.model import Labels, Namespace, Node, Request
+from ipamgc.datastore.decoders.metadata import (
+    REQUESTS,
+    identify,
+    listed_addresses,
+    read_request,
+    required,
+    salvage_addresses,
+    texts,
+)
 from ipamgc.kube.wire import Raw
 from ipamgc.protobuf import declare
 

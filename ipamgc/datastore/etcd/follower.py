@@ -9,9 +9,8 @@ from typing import NoReturn
 
 import structlog
 
-from ipamgc.datastore.etcd.errors import EtcdError, Fault
 from ipamgc.datastore.etcd.gateway import Gateway, Watch
-from ipamgc.datastore.etcd.wire import Entry, Event, Header, Range, RangeReply
+from ipamgc.datastore.etcd.wire import Entry, EtcdError, Event, Fault, Header, Range, RangeReply
 from ipamgc.errors import RequestError
 from ipamgc.kube.lists import Sink
 from ipamgc.timing import Backoff, TimeSlice, monotonic, retry

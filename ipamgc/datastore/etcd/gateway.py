@@ -10,17 +10,15 @@ from typing import Any, TypeVar
 import aiohttp
 import msgspec
 
-from ipamgc.concurrency import CONCURRENCY
 from ipamgc.datastore.etcd import wire
-from ipamgc.datastore.etcd.errors import EtcdError, Fault
 from ipamgc.datastore.etcd.options import EtcdOptions
-from ipamgc.datastore.etcd.wire import Entry, Range, RangeReply, TxnReply
+from ipamgc.datastore.etcd.wire import Entry, EtcdError, Fault, Range, RangeReply, TxnReply
 from ipamgc.datastore.protocol import BeforeSend
-from ipamgc.errors import ConflictError, GoneError, SetupError
+from ipamgc.errors import ConflictError, GoneError, ReplyTooLargeError, SetupError
 from ipamgc.kube.client import REQUEST_TIMEOUT_SECONDS, USER_AGENT
-from ipamgc.kube.errors import ReplyTooLargeError
 from ipamgc.kube.transport import describe
 from ipamgc.kube.wire import MAX_REPLY_BYTES, Framer
+from ipamgc.timing import CONCURRENCY
 
 T = TypeVar("T")
 

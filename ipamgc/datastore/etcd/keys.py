@@ -4,8 +4,8 @@ import re
 from typing import NamedTuple
 
 from ipamgc.core.addresses import block_name
+from ipamgc.core.model import ObjectKind
 from ipamgc.datastore.etcd.wire import Range
-from ipamgc.datastore.kinds import ObjectKind
 
 _IPAM = "/calico/ipam/v2/"
 _RESOURCES = "/calico/resources/v3/projectcalico.org/"

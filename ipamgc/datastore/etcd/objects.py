@@ -9,14 +9,12 @@ import msgspec
 from msgspec.structs import replace
 
 from ipamgc.core.edits import Spec
-from ipamgc.core.model import ClusterInfo
-from ipamgc.datastore import groups
+from ipamgc.core.model import ClusterInfo, ObjectKind
+from ipamgc.datastore import kubernetes
 from ipamgc.datastore.decoders.codecs import CODECS
 from ipamgc.datastore.etcd import keys
-from ipamgc.datastore.etcd.errors import EtcdError, Fault
-from ipamgc.datastore.etcd.hosts import Hosts
-from ipamgc.datastore.etcd.wire import Entry
-from ipamgc.datastore.kinds import ObjectKind
+from ipamgc.datastore.etcd.nodes import Hosts
+from ipamgc.datastore.etcd.wire import Entry, EtcdError, Fault
 from ipamgc.kube.lists import Sink
 
 Body = dict[str, Any]
@@ -85,7 +83,7 @@ def read_value(kind: ObjectKind, entry: Entry) -> Spec | None:
 
 def body_of(kind: ObjectKind, name: str, entry: Entry, rename: Rename) -> Body:
     """A value that is no JSON object gets no spec, and so decodes as unreadable."""
-    resource, value = groups.V1.resources[kind], read_value(kind, entry)
+    resource, value = kubernetes.V1.resources[kind], read_value(kind, entry)
     metadata = {"name": name, "resourceVersion": str(entry.mod_revision)}
     body: Body = {"apiVersion": resource.api_version, "kind": resource.kind, "metadata": metadata}
     if value is None or keys.key_of(kind, name) != entry.key:

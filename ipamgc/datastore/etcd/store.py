@@ -8,17 +8,15 @@ from typing import Any
 import msgspec
 
 from ipamgc.core.edits import Spec
-from ipamgc.core.model import Pod
-from ipamgc.datastore import groups
-from ipamgc.datastore.etcd import evidence, keys, objects
-from ipamgc.datastore.etcd.feeds import HostSource, JoinedFeed
+from ipamgc.core.model import ObjectKind, Pod
+from ipamgc.datastore import kubernetes
+from ipamgc.datastore.etcd import keys, objects, workloads
 from ipamgc.datastore.etcd.follower import Follower, list_all, pages
 from ipamgc.datastore.etcd.gateway import Gateway
 from ipamgc.datastore.etcd.objects import Translator
 from ipamgc.datastore.etcd.options import EtcdOptions
 from ipamgc.datastore.etcd.wire import Entry
-from ipamgc.datastore.etcd.workloads import Workloads
-from ipamgc.datastore.kinds import ObjectKind
+from ipamgc.datastore.etcd.workloads import HostSource, JoinedFeed, Workloads
 from ipamgc.datastore.protocol import BeforeSend, Feed, Stored
 from ipamgc.kube.client import Client
 from ipamgc.kube.lists import Sink
@@ -48,14 +46,14 @@ class EtcdDatastore:
             store = cls(client, gateway)
             await retry(store.look_again)
             await store._source.refresh()
-            store.host_local = await groups.declares_host_local(client)
+            store.host_local = await kubernetes.declares_host_local(client)
             yield store
 
     @property
     def problem(self) -> str:
         feed = self._info_feed
         has_info = feed.count if feed and not feed.problem else self._had_info
-        return self._workloads.problem if has_info else evidence.NO_CALICO
+        return self._workloads.problem if has_info else workloads.NO_CALICO
 
     @property
     def needs(self) -> list[tuple[str, Resource]]:
@@ -63,7 +61,7 @@ class EtcdDatastore:
 
     async def look_again(self) -> "EtcdDatastore":
         self._had_info = await self.get(ObjectKind.INFO, "default") is not None
-        self.host_local = self.host_local and await groups.declares_host_local(self._client)
+        self.host_local = self.host_local and await kubernetes.declares_host_local(self._client)
         return self
 
     def feed(self, kind: ObjectKind, sink: Sink[Any], health_changed: asyncio.Event) -> Feed:

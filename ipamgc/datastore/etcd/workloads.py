@@ -2,32 +2,134 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 from msgspec.structs import replace
 
-from ipamgc.concurrency import for_each
-from ipamgc.core.model import Node, Pod
+from ipamgc.core.model import Node, ObjectKind, Pod
 from ipamgc.datastore.api_objects import ApiObjects
 from ipamgc.datastore.decoders.codecs import POD_APART
 from ipamgc.datastore.decoders.pods import pod_from_protobuf
-from ipamgc.datastore.etcd import evidence, keys, nodes, pods
-from ipamgc.datastore.etcd.endpoints import Endpoints, decode_endpoint
-from ipamgc.datastore.etcd.feeds import HostSource, JoinedFeed
+from ipamgc.datastore.etcd import keys, nodes, pods
 from ipamgc.datastore.etcd.follower import Follower, list_all
 from ipamgc.datastore.etcd.gateway import Gateway
-from ipamgc.datastore.etcd.hosts import decode_host
-from ipamgc.datastore.etcd.nodes import NodeJoin
-from ipamgc.datastore.etcd.pods import PodJoin, PodSink
-from ipamgc.datastore.etcd.wire import Range
-from ipamgc.datastore.kinds import ObjectKind
+from ipamgc.datastore.etcd.nodes import Hosts, Listener, NodeJoin, decode_host
+from ipamgc.datastore.etcd.pods import Endpoints, PodJoin, PodSink, Witness, decode_endpoint
+from ipamgc.datastore.etcd.wire import EtcdError, Fault, Range
 from ipamgc.datastore.protocol import Feed, Stored
-from ipamgc.errors import SetupError
+from ipamgc.errors import RequestError, SetupError
 from ipamgc.kube.client import Client
 from ipamgc.kube.lists import Listing, Sink
 from ipamgc.kube.resources import NAMESPACES, NODES, PODS
+from ipamgc.timing import for_each, monotonic
+
+_ADVICE = "check that the kubeconfig's context and etcd's endpoints are of one cluster"
+NO_CALICO = f"This etcd holds no Calico data (ClusterInformation default is missing): {_ADVICE}"
+NO_NODE = (
+    "No Calico Node in this etcd refers to a Node of this cluster: "
+    f"{_ADVICE}, and that calico-node has CALICO_K8S_NODE_REF"
+)
+
+
+def pods_problem(witnesses: Counter[Witness], endpoints: int) -> str:
+    """Two clusters may well have the same node names, but hardly the same pods and addresses."""
+    agree, disagree = witnesses[Witness.AGREES], witnesses[Witness.DISAGREES]
+    if disagree > agree:
+        return f"Most running pods have no WorkloadEndpoint with their address in etcd: {_ADVICE}"
+    if endpoints and not agree:
+        return f"No WorkloadEndpoint in etcd is of a pod of this cluster: {_ADVICE}"
+    return ""
+
+
+_RANGE = Range.under(keys.NODES)
+
+
+class HostSource:
+    """Keeps the one copy of Calico's Nodes: by a watch while any feed runs, or else by lists."""
+
+    def __init__(self, gateway: Gateway) -> None:
+        self.hosts = Hosts()
+        self.follower = Follower(gateway, "Calico Nodes", _RANGE, self.hosts)
+        self._gateway = gateway
+        self._filling = asyncio.Lock()
+        self._followers = 0
+
+    async def follow(self) -> NoReturn:
+        """Each feed runs this. One of them watches, and the others stand by."""
+        self._followers += 1
+        try:
+            async with self._filling:
+                await self.follower.run()
+        finally:
+            self._followers -= 1
+
+    async def refresh(self) -> None:
+        if not self._followers:
+            async with self._filling:
+                await list_all(self._gateway, _RANGE, self.hosts)
+            return
+        moment = monotonic()
+        await self.follower.current(moment)
+        if self.follower.current_as_of < moment:
+            raise self.follower.error or EtcdError(self.follower.problem, Fault.NO_ANSWER)
+
+
+class JoinedFeed:
+    """It is in order, and current, only when all its parts are.
+
+    Each part starts once those before it are listed, so that no record is made without them.
+    """
+
+    def __init__(
+        self,
+        source: HostSource,
+        host_changed: Listener,
+        health_changed: asyncio.Event,
+        last: Feed,
+        before: Sequence[Follower] = (),
+    ) -> None:
+        self._source, self._host_changed = source, host_changed
+        self._health_changed, self._last, self._before = health_changed, last, before
+        self._parts: list[Feed] = [source.follower, *before, last]
+
+    @property
+    def problem(self) -> str:
+        return next((part.problem for part in self._parts if part.problem), "")
+
+    @property
+    def error(self) -> RequestError | None:
+        return next((part.error for part in self._parts if part.error), None)
+
+    @property
+    def lists(self) -> int:
+        return self._last.lists
+
+    @property
+    def current_as_of(self) -> float:
+        return min(part.current_as_of for part in self._parts)
+
+    async def current(self, moment: float) -> None:
+        await asyncio.gather(*(part.current(moment) for part in self._parts))
+
+    async def run(self) -> NoReturn:
+        source = self._source
+        source.hosts.listeners.append(self._host_changed)
+        source.follower.listeners.add(self._health_changed)
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(source.follow(), name="follow Calico Nodes")
+                await source.follower.in_order()
+                for part in self._before:
+                    group.create_task(part.run(), name="follow endpoints")
+                    await part.in_order()
+                await self._last.run()
+        finally:
+            source.hosts.listeners.remove(self._host_changed)
+            source.follower.listeners.discard(self._health_changed)
+        raise AssertionError("a feed never returns")
+
 
 _RESOURCES = {ObjectKind.NAMESPACE: NAMESPACES, ObjectKind.NODE: NODES, ObjectKind.POD: PODS}
 _ENDPOINTS = Range.under(keys.ENDPOINTS)
@@ -45,7 +147,7 @@ class Workloads(ApiObjects):
         """Known once Nodes and pods are listed. Before that, nothing is judged."""
         listed = self._node_join.nodes if self._node_join else None
         if listed is not None and not nodes.any_is_ours(self._hosts, listed):
-            return evidence.NO_NODE
+            return NO_NODE
         return self._pods_problem()
 
     def listing(self, kind: ObjectKind) -> Listing[Any]:
@@ -104,7 +206,7 @@ class Workloads(ApiObjects):
                 yield nodes.merged_body(name, body, hosts.by_node.get(name, ()))
             for name in sorted(hosts.by_node.keys() - names):
                 yield nodes.merged_body(name, None, hosts.by_node[name])
-            problem = "" if nodes.any_is_ours(hosts, names) else evidence.NO_NODE
+            problem = "" if nodes.any_is_ours(hosts, names) else NO_NODE
         elif kind is ObjectKind.POD:
             endpoints, witnesses = Endpoints(), Counter[pods.Witness]()
             await list_all(self._gateway, _ENDPOINTS, endpoints)
@@ -114,7 +216,7 @@ class Workloads(ApiObjects):
                 witnesses[pods.witness(pod)] += 1
                 pods.annotate(body, pod)
                 yield body
-            problem = evidence.pods_problem(witnesses, endpoints.count)
+            problem = pods_problem(witnesses, endpoints.count)
         else:
             async for body in super().bodies(kind):
                 yield body
@@ -167,4 +269,4 @@ class Workloads(ApiObjects):
 
 def _pods_problem(join: PodJoin) -> str:
     witnesses = join.witnesses
-    return "" if witnesses is None else evidence.pods_problem(witnesses, join.endpoints.count)
+    return "" if witnesses is None else pods_problem(witnesses, join.endpoints.count)

@@ -1,0 +1,265 @@
+"""Pods by name, and the addresses that they claim."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from sys import intern
+from typing import Any
+
+import msgspec
+
+from ipamgc.cache.tables import (
+    BATCH,
+    Listener,
+    Numbering,
+    PackedTable,
+    digest,
+    encode,
+    from_column,
+    squeeze,
+    to_column,
+    unsqueeze,
+)
+from ipamgc.core.addresses import Address, Span
+from ipamgc.core.model import Claim, ObjectKind, Pod, Request
+from ipamgc.core.view import Claims
+
+# A row's flags. The first two make its Claim.
+TERMINATING, STALE, _FINISHED, _HOST, _MIRROR, _RUNNING = (1 << bit for bit in range(6))
+_NO_IPAM, _DOWN, _STALE_STATUS, _NAMES_POOLS, _NAMES_FAMILIES = (1 << bit for bit in range(6, 11))
+CLAIMS = 1 << 11
+
+
+class _Rest(msgspec.Struct, gc=False, array_like=True):
+    """The rarest fields come last, and are left out when they are None."""
+
+    created: int | None
+    claims: list[Any]
+    # Positions in `claims`, or None for all of them.
+    reported: list[int] | None = None
+    annotated: list[int] | None = None
+    request: Request | None = None
+    sandbox_lost_at: int | None = None
+    unreadable: str | None = None
+
+
+_decode_rest = msgspec.msgpack.Decoder(_Rest).decode
+
+
+def _positions(some: tuple[Address, ...], claims: tuple[Address, ...]) -> list[int] | None:
+    if some == claims:
+        return None
+    wanted = set(some)
+    return [position for position, address in enumerate(claims) if address in wanted]
+
+
+def pack(pod: Pod) -> tuple[int, bytes]:
+    flags = (
+        pod.terminating * TERMINATING
+        | (pod.stale_status or pod.sandbox_lost_at is not None) * STALE
+        | pod.finished * _FINISHED
+        | pod.host_network * _HOST
+        | pod.mirror * _MIRROR
+        | pod.running * _RUNNING
+        | pod.no_ipam * _NO_IPAM
+        | pod.sandbox_down * _DOWN
+        | pod.stale_status * _STALE_STATUS
+        | pod.names_pools * _NAMES_POOLS
+        | pod.names_families * _NAMES_FAMILIES
+        | bool(pod.claims) * CLAIMS
+    )
+    rest: list[object] = [
+        pod.created,
+        [*map(to_column, pod.claims)],
+        _positions(pod.reported, pod.claims),
+        _positions(pod.annotated, pod.claims),
+        pod.request,
+        pod.sandbox_lost_at,
+        pod.unreadable or None,
+    ]
+    while rest[-1] is None:
+        rest.pop()
+    return flags, encode(rest)
+
+
+def unpack(name: str, node: str, flags: int, sandbox: bytes, packed: bytes) -> Pod:
+    rest = _decode_rest(packed)
+    claims = tuple(map(from_column, rest.claims))
+    return Pod(
+        name=name,
+        unreadable=rest.unreadable or "",
+        node=node,
+        finished=bool(flags & _FINISHED),
+        host_network=bool(flags & _HOST),
+        mirror=bool(flags & _MIRROR),
+        terminating=bool(flags & TERMINATING),
+        created=rest.created,
+        sandbox=unsqueeze(sandbox),
+        claims=claims,
+        reported=claims if rest.reported is None else tuple(claims[i] for i in rest.reported),
+        annotated=claims if rest.annotated is None else tuple(claims[i] for i in rest.annotated),
+        running=bool(flags & _RUNNING),
+        no_ipam=bool(flags & _NO_IPAM),
+        sandbox_down=bool(flags & _DOWN),
+        stale_status=bool(flags & _STALE_STATUS),
+        sandbox_lost_at=rest.sandbox_lost_at,
+        request=rest.request,
+        names_pools=bool(flags & _NAMES_POOLS),
+        names_families=bool(flags & _NAMES_FAMILIES),
+    )
+
+
+def created_of(packed: bytes) -> int | None:
+    return _decode_rest(packed).created
+
+
+_SANDBOX_INDEX = (
+    "CREATE TABLE sandboxes (start, pod, PRIMARY KEY (start, pod)) WITHOUT ROWID",
+    "INSERT OR IGNORE INTO sandboxes SELECT substr(sandbox, 1, 9), id FROM pods",
+    """CREATE TRIGGER sandbox_came AFTER INSERT ON pods BEGIN
+         INSERT OR IGNORE INTO sandboxes VALUES (substr(new.sandbox, 1, 9), new.id); END""",
+    """CREATE TRIGGER sandbox_went AFTER DELETE ON pods BEGIN
+         DELETE FROM sandboxes WHERE start=substr(old.sandbox, 1, 9) AND pod=old.id;
+         INSERT OR IGNORE INTO sandboxes SELECT substr(sandbox, 1, 9), id FROM pods
+           WHERE id=old.id; END""",
+)
+
+
+class PodTable(PackedTable[Pod]):
+    def __init__(self, listener: Listener) -> None:
+        super().__init__(
+            ObjectKind.POD,
+            listener,
+            """CREATE TABLE pods (id, name, node, flags, generation, sandbox, rest,
+                                  PRIMARY KEY (id, name)) WITHOUT ROWID;
+               CREATE TABLE claims (address, pod, PRIMARY KEY (address, pod)) WITHOUT ROWID;""",
+        )
+        self._sandboxes_indexed = False
+        self._twins: set[int] = set()
+        self._nodes = Numbering[str]()
+        # The names of the pods that carry a request.
+        self.waiting: set[str] = set()
+
+    def get(self, name: str) -> Pod | None:
+        found = None
+        for pod in self._with_id(digest(name)):
+            if pod.name == name:
+                found = pod
+            else:
+                # Every insert that could collide follows a get, so this sees each collision.
+                self._twins.add(digest(name))
+        return found
+
+    def _with_id(self, pod_id: int) -> list[Pod]:
+        rows = self._rows("SELECT name, node, flags, sandbox, rest FROM pods WHERE id=?", pod_id)
+        nodes = self._nodes.values
+        return [unpack(name, nodes[node], *rest) for name, node, *rest in rows]
+
+    def claims(self, span: Span, limit: int = -1) -> Claims:
+        found: Claims = {}
+        nodes = self._nodes.values
+        for column, pod_id, name, node, flags in self._rows(
+            "SELECT address, id, name, node, flags FROM claims JOIN pods ON pods.id=pod"
+            " WHERE address BETWEEN ? AND ? LIMIT ?",
+            *map(to_column, span),
+            limit,
+        ):
+            address = from_column(column)
+            if pod_id in self._twins and address not in (self.get(name) or Pod("")).claims:
+                continue
+            claim = Claim(name, nodes[node], bool(flags & TERMINATING), bool(flags & STALE))
+            found.setdefault(address, []).append(claim)
+        return found
+
+    def first_claimed(self, span: Span) -> Address | None:
+        query = "SELECT min(address) FROM claims WHERE address BETWEEN ? AND ?"
+        column = self._rows(query, *map(to_column, span))[0][0]
+        return None if column is None else from_column(column)
+
+    def newest_creation(self) -> int:
+        """Reads the whole table."""
+        rows = self._db.execute("SELECT rest FROM pods")
+        return max((created_of(rest) or 0 for (rest,) in rows), default=0)
+
+    def shared(self, span: Span) -> list[Address]:
+        """The addresses that several pods claim."""
+        query = (
+            "SELECT address FROM claims WHERE address BETWEEN ? AND ? GROUP BY 1 HAVING count()>1"
+        )
+        return [from_column(row[0]) for row in self._rows(query, *map(to_column, span))]
+
+    def sample_of_claimants(self, most: int) -> list[Pod]:
+        """The first by digest, an order that nobody can choose."""
+        query = f"SELECT id FROM pods WHERE flags & {CLAIMS} LIMIT ?"
+        return [pod for (pod_id,) in self._rows(query, most) for pod in self._with_id(pod_id)]
+
+    def names_in_sandbox(self, sandbox: str) -> list[str]:
+        """Only repair asks, so the index takes no memory until it does."""
+        if not self._sandboxes_indexed:
+            self._sandboxes_indexed = True
+            for statement in _SANDBOX_INDEX:
+                self._run(statement)
+        query = (
+            "SELECT name FROM sandboxes JOIN pods ON id=pod"
+            " WHERE start=substr(:sandbox, 1, 9) AND sandbox=:sandbox"
+        )
+        return [row[0] for row in self._run(query, {"sandbox": squeeze(sandbox)}).fetchall()]
+
+    def names_on(self, nodes: Iterable[str]) -> dict[str, set[str]]:
+        """Reads the whole table, so ask for many nodes at once."""
+        found: dict[str, set[str]] = {node: set() for node in nodes}
+        query = "SELECT node, name FROM pods WHERE node IN (SELECT value FROM json_each(?))"
+        ids = [self._nodes.ids[node] for node in found if node in self._nodes.ids]
+        for node, name in self._rows(query, msgspec.json.encode(ids).decode()):
+            found[self._nodes.values[node]].add(name)
+        return found
+
+    def namespaces(self, most: int) -> list[str]:
+        query = "SELECT DISTINCT substr(name, 1, instr(name, '/') - 1) FROM pods LIMIT ?"
+        return [row[0] for row in self._rows(query, most)]
+
+    def count_by_namespace(self) -> Counter[str]:
+        query = "SELECT substr(name, 1, instr(name, '/') - 1), count(*) FROM pods GROUP BY 1"
+        return Counter(dict(self._rows(query)))
+
+    def _insert_if_all_new(self, records: Sequence[Pod]) -> bool:
+        ids = [digest(record.name) for record in records]
+        if all_new := self._all_new("pods", ids):
+            self._insert_all(ids, records)
+        return all_new
+
+    def _insert(self, record: Pod) -> None:
+        self._insert_all([digest(record.name)], [record])
+
+    def _insert_all(self, ids: list[int], records: Sequence[Pod]) -> None:
+        rows = [*map(self._row, ids, records)]
+        self._db.executemany("INSERT INTO pods VALUES (?,?,?,?,?,?,?)", rows)
+        self._claim(zip(ids, records, strict=True))
+
+    def _row(self, pod_id: int, pod: Pod) -> tuple[object, ...]:
+        flags, rest = pack(pod)
+        if pod.request is not None:
+            self.waiting.add(pod.name)
+        node = self._nodes.acquire(intern(pod.node))
+        return pod_id, pod.name, node, flags, self._generation, squeeze(pod.sandbox), rest
+
+    def _claim(self, pods: Iterable[tuple[int, Pod]]) -> None:
+        rows = [(to_column(address), pod_id) for pod_id, pod in pods for address in pod.claims]
+        self._db.executemany("INSERT OR IGNORE INTO claims VALUES (?,?)", rows)
+
+    def _delete(self, record: Pod) -> None:
+        pod_id = digest(record.name)
+        self._run("DELETE FROM pods WHERE id=? AND name=?", (pod_id, record.name))
+        self._nodes.release(record.node)
+        self.waiting.discard(record.name)
+        for address in record.claims:
+            self._run("DELETE FROM claims WHERE address=? AND pod=?", (to_column(address), pod_id))
+        if pod_id in self._twins:
+            self._claim((pod_id, twin) for twin in self._with_id(pod_id))
+
+    def _renew(self, name: str) -> None:
+        query = "UPDATE pods SET generation=? WHERE id=? AND name=?"
+        self._run(query, (self._generation, digest(name), name))
+
+    def _outdated(self) -> list[str]:
+        query = "SELECT name FROM pods WHERE generation<? LIMIT ?"
+        return [row[0] for row in self._rows(query, self._generation, BATCH)]

@@ -1,0 +1,206 @@
+"""Fills a cache from dump files, and says what they lack."""
+
+import unicodedata
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from ipamgc import config
+from ipamgc.cache import usability
+from ipamgc.cache.cache import Cache
+from ipamgc.cache.tables import PlainTable, Table
+from ipamgc.core.findings import Finding, Kind
+from ipamgc.core.model import Block, ClusterInfo, ObjectKind, Record
+from ipamgc.datastore import kubernetes
+from ipamgc.datastore.decoders.codecs import CODECS
+from ipamgc.dumps import limits
+from ipamgc.dumps.coverage import Coverage
+from ipamgc.dumps.limits import DumpError
+from ipamgc.dumps.objects import Body, objects
+from ipamgc.dumps.walk import Found, Walk
+
+_SKIPPED = {
+    ObjectKind.HANDLE: ("handles", "orphan-handle and missing-handle"),
+    ObjectKind.AFFINITY: ("block affinities", "stale-affinity"),
+    ObjectKind.POOL: (
+        "IP pools",
+        "cannot-allocate, pool-exhausted, pool-missing, block-limit and spare empty-block",
+    ),
+}
+
+
+def dump_command(api: kubernetes.CalicoApi) -> str:
+    names = [resource.qualified for resource in api.resources.values()]
+    return f"kubectl get {','.join(names)} --all-namespaces -o json > dump.json"
+
+
+@dataclass
+class Dump:
+    cache: Cache
+    config: Body | None
+    warnings: list[str] = field(default_factory=list)
+    # Unix seconds, where the dump says.
+    saved_at: int | None = None
+
+    def can_tell(self, finding: Finding) -> bool:
+        """False for a finding that only shows what the dump left out."""
+        if finding.kind is Kind.MISSING_HANDLE:
+            return ObjectKind.HANDLE not in self.cache.unseen
+        return finding.reason != "pool-deleted" or ObjectKind.POOL not in self.cache.unseen
+
+
+def _loosely(word: str) -> str:
+    return unicodedata.normalize("NFKC", word[:100]).casefold().strip(" .")
+
+
+class _Loader:
+    def __init__(self, progress: Callable[[str, int], None]) -> None:
+        self._progress = progress
+        v1 = Cache()
+        self.caches = {kubernetes.V1: v1, kubernetes.V3: Cache(workloads_of=v1)}
+        self._tables = {
+            (resource.group, resource.kind): cache.table(kind)
+            for api, cache in self.caches.items()
+            for kind, resource in api.resources.items()
+        }
+        self._spellings = {(_loosely(g), _loosely(k)): (g, k) for g, k in self._tables}
+        self.coverage, self._budget = Coverage(), limits.Budget()
+        self.config: Body | None = None
+        self._count, self._file = 0, ""
+        # The file that each block, and the ClusterInformation, came from.
+        self._origins: dict[tuple[Table[Any], str], str] = {}
+
+    def read(self, found: Found) -> None:
+        self._file = found.text.name
+        for body in objects(found.text, self._count_one):
+            kind = str(body.get("kind") or "")
+            group = str(body.get("apiVersion") or "").rpartition("/")[0]
+            if (group, kind) == (config.GROUP, config.KIND):
+                self.config = body
+            elif table := self._tables.get((group, kind)):
+                self._put(table, body)
+            elif "items" in body or kind.endswith("List"):
+                table = self._tables.get((group, kind.removesuffix("List")))
+                self.coverage.end_list(self._file, body, table.kind if table else None)
+            elif "metadata" in body:
+                self._refuse_misnamed(group, kind, body)
+        self.coverage.end_list(self._file, {})
+        if found.all_of:
+            self.coverage.add_whole(found.all_of)
+
+    def _refuse_misnamed(self, group: str, kind: str, body: Body) -> None:
+        """Other kinds are ignored, but one of ours must not go missing that way."""
+        if not kind and "spec" in body:
+            raise DumpError(f"{self._file}: an object has no kind, and is in no typed list")
+        if meant := self._spellings.get((_loosely(group), _loosely(kind))):
+            raise DumpError(
+                f"{self._file}: an object has kind {kind!a} in API group {group!a}: "
+                f"write {meant[1]!r} and {meant[0]!r}"
+            )
+
+    def _count_one(self) -> None:
+        self._count += 1
+        if self._count > limits.MAX_OBJECTS:
+            raise DumpError(f"{self._file}: it is over the limit of {limits.MAX_OBJECTS:,} objects")
+        if not self._count % 100:
+            self._progress("objects", self._count)
+
+    def _put(self, table: Table[Any], body: Body) -> None:
+        try:
+            if table.kind is ObjectKind.BLOCK:
+                limits.refuse_unfolding_block(body)
+            record = CODECS[table.kind].from_body(body)
+            self._budget.spend_on(record)
+        except (ValueError, OverflowError, RecursionError) as error:
+            why = limits.TOO_DEEP if isinstance(error, RecursionError) else error
+            raise DumpError(
+                f"{self._file}: cannot take in one of its {table.kind}: {why}"
+            ) from None
+        if isinstance(record, Block | ClusterInfo):
+            self._refuse_a_second(table, record)
+        table.put(record)
+        self.coverage.add(table.kind, record)
+
+    def _refuse_a_second(self, table: Table[Any], record: Record) -> None:
+        first, origin = table.get(record.name), self._origins.get((table, record.name))
+        self._origins[table, record.name] = self._file
+        both = self._file if origin == self._file else f"{origin} and {self._file}"
+        if isinstance(record, ClusterInfo):
+            if first and first.guid and record.guid and first.guid != record.guid:
+                raise DumpError(
+                    f"{both}: these are two clusters (their clusterGUIDs differ): check each alone"
+                )
+        # Within one file, a list that had to start again repeats what changed meanwhile.
+        elif first and first != record and origin != self._file:
+            raise DumpError(
+                f"{both}: block {record.name} differs between them, so they are of two clusters, "
+                "or of one at two times: check each alone"
+            )
+
+
+def _choose(caches: dict[kubernetes.CalicoApi, Cache]) -> kubernetes.CalicoApi:
+    v1, v3 = caches[kubernetes.V1], caches[kubernetes.V3]
+    left_behind = not v1.block_table.count or (v3.info and kubernetes.v1_is_abandoned(v1.info))
+    locked = v1.info and v1.info.locked
+    api = kubernetes.V3 if v3.block_table.count and (left_behind or locked) else kubernetes.V1
+    mine, other = (v3, v1) if api == kubernetes.V3 else (v1, v3)
+    if not other.block_table.count:
+        # With Calico's API server, `kubectl get ippools` answers from the other group.
+        for table, twin in zip(mine.tables, other.tables, strict=True):
+            if isinstance(twin, PlainTable) and not table.count:
+                for record in twin.records.values():
+                    table.put(record)
+    return api
+
+
+def _refuse_unusable(cache: Cache, api: kubernetes.CalicoApi, coverage: Coverage) -> None:
+    if (
+        cache.info
+        and not cache.info.kubernetes_datastore
+        and ObjectKind.BLOCK not in coverage.whole
+    ):
+        raise DumpError(usability.ETCD_DATASTORE)
+    present = {
+        # An empty plain List does not count: a kubectl that was denied prints one too.
+        "IPAM blocks": ObjectKind.BLOCK in coverage.seen,
+        "pods": cache.pod_table.count or ObjectKind.POD in coverage.whole,
+        "nodes": cache.node_table.count,
+    }
+    if missing := [name for name, there in present.items() if not there]:
+        hint = (
+            " If that gives no blocks, the cluster uses host-local IPAM or Calico's etcd datastore."
+            if missing == ["IPAM blocks"]
+            else ""
+        )
+        raise DumpError(
+            f"The dump has no {' and no '.join(missing)}, so nothing can be judged.{hint} "
+            f"Make a full one with `ipamgc dump > dump.json`, or with: {dump_command(api)}"
+        )
+    if not cache.block_table.count and (
+        problem := usability.foreign_ipam(cache, host_local=False, info_required=False)
+    ):
+        raise DumpError(problem)
+
+
+def load(paths: list[str], progress: Callable[[str, int], None] = lambda what, n: None) -> Dump:
+    warnings: list[str] = []
+    loader, walk = _Loader(progress), Walk(warnings)
+    for path in dict.fromkeys(paths):
+        for found in walk.dumps_in(path):
+            loader.read(found)
+    coverage = loader.coverage
+    coverage.refuse_missing_pages()
+    api = _choose(loader.caches)
+    cache = loader.caches[api]
+    try:
+        _refuse_unusable(cache, api, coverage)
+    except DumpError as error:
+        raise DumpError(". ".join([*warnings, str(error)])) from None
+    # Most clusters have no reservation and no IPAMConfig, so there an absence is believed.
+    cache.unseen = {*_SKIPPED, ObjectKind.NAMESPACE} - coverage.seen
+    for kind, (name, checks) in _SKIPPED.items():
+        if kind in cache.unseen:
+            warnings.append(f"The dump has no {name}, so these checks were skipped: {checks}")
+    return Dump(
+        cache, loader.config, warnings + coverage.judge_namespaces(cache), coverage.saved_at
+    )

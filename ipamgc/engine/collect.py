@@ -1,0 +1,243 @@
+"""The actions that collect garbage: addresses, blocks, handles and affinities."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+
+import structlog
+
+from ipamgc.cache.fresh import FreshView
+from ipamgc.core import edits, garbage
+from ipamgc.core.addresses import block_name, parse_cidr
+from ipamgc.core.edits import Spec
+from ipamgc.core.findings import Finding, Kind
+from ipamgc.core.model import Block, ObjectKind, Owner
+from ipamgc.core.times import format_rfc3339
+from ipamgc.core.verdicts import Judge
+from ipamgc.datastore.protocol import Stored
+from ipamgc.engine.writer import Action, Writes, present
+from ipamgc.errors import ConflictError, RequestError
+from ipamgc.timing import for_each, wall_clock
+
+
+def ordinal_of(finding: Finding) -> int:
+    return (finding.address or 0) - parse_cidr(finding.block).first
+
+
+class FreeAddresses(Action):
+    _written: Block | None = None
+
+    def judge_again(self, judge: Judge) -> list[Finding]:
+        block, addresses = judge.block(self.name), {finding.address for finding in self.suspects}
+        return garbage.address_garbage(judge, block, addresses) if block else []
+
+    def former(self, finding: Finding, fresh: FreshView) -> edits.Spec:
+        block = present(fresh, ObjectKind.BLOCK, self.name)
+        return edits.former_attributes(block.spec, ordinal_of(finding))
+
+    async def write(self, due: Sequence[Finding], fresh: FreshView, writes: Writes) -> None:
+        block, cidr = present(fresh, ObjectKind.BLOCK, self.name), due[0].block
+        ordinals = set(map(ordinal_of, due))
+        leaks = {ordinal_of(finding) for finding in due if finding.kind is Kind.LEAKED_ADDRESS}
+        cool = leaks if self.cache.ipam_config.cooldown_seconds > 0 else set()
+        edited = edits.free_ordinals(
+            block.spec, free=ordinals - cool, cool=cool, released_at=format_rfc3339(wall_clock())
+        )
+        # If the reply is lost, nothing is subtracted: the CNI may have freed these instead.
+        if block.record.affinity or edited["attributes"] or fresh.claims(parse_cidr(cidr)):
+            self._written = (await writes.update(block, edited)).record
+        else:
+            await writes.delete(block)
+        writes.done()
+
+        freed = Counter(a.handle_name for a in block.record.allocations if a.ordinal in leaks)
+        await count_down(writes, fresh, cidr, freed)
+
+    def follow_up(self) -> Finding | None:
+        block = self._written
+        if block and block.host and all(a.owner is Owner.WINDOWS for a in block.allocations):
+            emptied = garbage.empty_block(Judge(self.cache), block)
+            return emptied if emptied and emptied.node_gone else None
+        return None
+
+
+class DeleteBlock(Action):
+    decisive_writes = 2
+
+    @cached_property
+    def _affinities(self) -> list[str]:
+        return [affinity.name for affinity in self.cache.affinity_table.find(self.name)]
+
+    def judge_again(self, judge: Judge) -> list[Finding | None]:
+        for name in self._affinities:
+            judge.view.affinity(name)
+        block = judge.block(self.name)
+        return [garbage.empty_block(judge, block)] if block else []
+
+    def former(self, finding: Finding, fresh: FreshView) -> Spec:
+        spec = present(fresh, ObjectKind.BLOCK, self.name).spec
+        return {key: spec.get(key) for key in ("cidr", "affinity", "attributes")}
+
+    async def write(self, due: Sequence[Finding], fresh: FreshView, writes: Writes) -> None:
+        block = present(fresh, ObjectKind.BLOCK, self.name)
+        affinities = (fresh.stored(ObjectKind.AFFINITY, name) for name in self._affinities)
+        own = next((a for a in affinities if a and a.record.node == due[0].node), None)
+        marked = own and await mark(writes, own)
+        try:
+            await writes.delete(block)
+        except (ConflictError, RequestError):
+            # If this fails too, a later pass finds the affinity left marked.
+            if own and marked and await writes.read(ObjectKind.BLOCK, self.name):
+                await unmark(writes, own, marked)
+            raise
+        writes.done()
+        if marked:
+            with suppress(ConflictError):  # The CNI is claiming the block anew.
+                await writes.delete(marked, decisive=False)
+
+
+log = structlog.get_logger()
+
+_TRIES = 5
+
+
+class DeleteHandle(Action):
+    def judge_again(self, judge: Judge) -> list[Finding | None]:
+        return [garbage.orphan_handle(judge, self.name)]
+
+    def former(self, finding: Finding, fresh: FreshView) -> edits.Spec:
+        return present(fresh, ObjectKind.HANDLE, self.name).spec
+
+    async def write(self, due: Sequence[Finding], fresh: FreshView, writes: Writes) -> None:
+        await writes.delete(present(fresh, ObjectKind.HANDLE, self.name))
+        writes.done()
+
+
+async def count_at_least(
+    writes: Writes, name: str, handle_id: str, handle: Stored | None, wanted: Mapping[str, int]
+) -> None:
+    """Unlike adding, this can be done again after a crash or a conflict, and counts only once."""
+    for _ in range(_TRIES):
+        try:
+            if handle and handle.record.deleted:
+                await writes.delete(handle, decisive=False)
+            if handle is None or handle.record.deleted:
+                spec = {"handleID": handle_id, "block": dict(wanted), "deleted": False}
+                await writes.create(ObjectKind.HANDLE, name, spec, decisive=False)
+                return
+            counts = Counter[str](handle.spec.get("block"))
+            if not counts >= Counter(wanted):
+                spec = {**handle.spec, "block": dict(counts | Counter(wanted))}
+                await writes.update(handle, spec, decisive=False)
+            return
+        except ConflictError:
+            handle = await writes.read(ObjectKind.HANDLE, name)
+    raise ConflictError(f"handle {name} keeps changing")
+
+
+async def count_down(writes: Writes, fresh: FreshView, cidr: str, freed: Mapping[str, int]) -> None:
+    async def one(name: str) -> None:
+        if name and (handle := fresh.stored(ObjectKind.HANDLE, name)):
+            await _subtract(writes, handle, cidr, freed[name])
+
+    await for_each(freed, one)
+
+
+async def _subtract(writes: Writes, handle: Stored, cidr: str, count: int) -> None:
+    """Giving up is safe: a count that is too high only leaves work for the orphan sweep."""
+    name = handle.record.name
+    current: Stored | None = handle
+    try:
+        for _ in range(_TRIES):
+            # A handle made anew under this name never counted what we freed.
+            if current is None or current.incarnation != handle.incarnation:
+                return
+            edited = edits.subtract_from_handle(current.spec, cidr, count)
+            try:
+                if edited["block"]:
+                    await writes.update(current, edited, decisive=False)
+                else:
+                    await writes.delete(current, decisive=False)
+                return
+            except ConflictError:
+                current = await writes.read(ObjectKind.HANDLE, name)
+        problem = "it keeps changing"
+    except (RequestError, ValueError) as error:
+        problem = str(error)
+    log.warning("handle left for the orphan sweep", handle=name, block=cidr, error=problem)
+
+
+_MARKED = "pendingDeletion"
+
+
+class SettleAffinity(Action):
+    decisive_writes = 2
+
+    def judge_again(self, judge: Judge) -> list[Finding | None]:
+        # Deleting and confirming have different waits, so neither may stand in for the other.
+        found, was = garbage.stale_affinity(judge, self.name), self.suspects[0]
+        confirming = found and (needs_confirming(found) or needs_confirming(was))
+        return [] if found and confirming and found.reason != was.reason else [found]
+
+    def former(self, finding: Finding, fresh: FreshView) -> Spec:
+        return present(fresh, ObjectKind.AFFINITY, self.name).spec
+
+    async def write(self, due: Sequence[Finding], fresh: FreshView, writes: Writes) -> None:
+        finding, affinity = due[0], present(fresh, ObjectKind.AFFINITY, self.name)
+        if needs_confirming(finding):
+            await writes.update(affinity, {**affinity.spec, "state": "confirmed"})
+        elif finding.reason == garbage.TOMBSTONE:
+            await writes.delete(affinity)
+        else:
+            # The CNI can reuse a confirmed affinity without changing it, so its version proves
+            # nothing until it is marked and the block is read once more.
+            marked = await mark(writes, affinity)
+            block = await writes.read(ObjectKind.BLOCK, block_name(finding.block))
+            if not garbage.why_affinity_is_stale(finding.node, block.record if block else None):
+                await unmark(writes, affinity, marked)
+                return
+            await writes.delete(marked)
+        writes.done()
+
+
+def needs_confirming(finding: Finding) -> bool:
+    return finding.reason in (garbage.LEFT_MARKED, garbage.LEFT_PENDING)
+
+
+async def mark(writes: Writes, affinity: Stored) -> Stored:
+    # Our own mark, if its reply was lost, is as good as a new one.
+    if affinity.record.state == _MARKED:
+        return affinity
+    return await writes.update(affinity, {**affinity.spec, "state": _MARKED})
+
+
+async def unmark(writes: Writes, original: Stored, marked: Stored) -> None:
+    """Take our mark back, unless someone has written the affinity since."""
+    if marked is not original:
+        with suppress(ConflictError):
+            await writes.update(marked, original.spec, decisive=False)
+
+
+async def claim(writes: Writes, name: str, node: str, cidr: str) -> None:
+    """Before a block is made. A confirmed affinity stays so, for its route is in use."""
+    await _bring_to("pending", writes, name, node, cidr)
+
+
+async def confirm(writes: Writes, name: str, node: str, cidr: str) -> None:
+    """After the block is made. A sweep may have marked or deleted the affinity meanwhile."""
+    for _ in range(_TRIES):
+        with suppress(ConflictError):
+            await _bring_to("confirmed", writes, name, node, cidr)
+            return
+
+
+async def _bring_to(state: str, writes: Writes, name: str, node: str, cidr: str) -> None:
+    affinity = await writes.read(ObjectKind.AFFINITY, name)
+    if affinity and affinity.record.deleted:
+        await writes.delete(affinity, decisive=False)
+    if affinity is None or affinity.record.deleted:
+        spec = {"cidr": cidr, "node": node, "state": state, "type": "host"}
+        await writes.create(ObjectKind.AFFINITY, name, spec, decisive=False)
+    elif affinity.record.state not in (state, "confirmed"):
+        await writes.update(affinity, {**affinity.spec, "state": state}, decisive=False)
