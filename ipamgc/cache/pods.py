@@ -20,13 +20,14 @@ from ipamgc.cache.tables import (
     unsqueeze,
 )
 from ipamgc.core.addresses import Address, Span
-from ipamgc.core.model import Claim, ObjectKind, Pod, Request
+from ipamgc.core.model import Claim, Manager, ObjectKind, Pod, Request
 from ipamgc.core.view import Claims
 
 # A row's flags. The first two make its Claim.
 TERMINATING, STALE, _FINISHED, _HOST, _MIRROR, _RUNNING = (1 << bit for bit in range(6))
 _NO_IPAM, _DOWN, _STALE_STATUS, _NAMES_POOLS, _NAMES_FAMILIES = (1 << bit for bit in range(6, 11))
-CLAIMS = 1 << 11
+CLAIMS, _UNREADY, _LOSS_CONFIRMED = (1 << bit for bit in range(11, 14))
+_MANAGER_SHIFT = 14
 
 
 class _Rest(msgspec.Struct, gc=False, array_like=True):
@@ -38,6 +39,7 @@ class _Rest(msgspec.Struct, gc=False, array_like=True):
     reported: list[int] | None = None
     annotated: list[int] | None = None
     request: Request | None = None
+    down_since: int | None = None
     sandbox_lost_at: int | None = None
     unreadable: str | None = None
 
@@ -66,6 +68,9 @@ def pack(pod: Pod) -> tuple[int, bytes]:
         | pod.names_pools * _NAMES_POOLS
         | pod.names_families * _NAMES_FAMILIES
         | bool(pod.claims) * CLAIMS
+        | pod.unready * _UNREADY
+        | pod.loss_confirmed * _LOSS_CONFIRMED
+        | pod.manager << _MANAGER_SHIFT
     )
     rest: list[object] = [
         pod.created,
@@ -73,6 +78,7 @@ def pack(pod: Pod) -> tuple[int, bytes]:
         _positions(pod.reported, pod.claims),
         _positions(pod.annotated, pod.claims),
         pod.request,
+        pod.down_since,
         pod.sandbox_lost_at,
         pod.unreadable or None,
     ]
@@ -105,6 +111,10 @@ def unpack(name: str, node: str, flags: int, sandbox: bytes, packed: bytes) -> P
         request=rest.request,
         names_pools=bool(flags & _NAMES_POOLS),
         names_families=bool(flags & _NAMES_FAMILIES),
+        manager=Manager(flags >> _MANAGER_SHIFT),
+        unready=bool(flags & _UNREADY),
+        down_since=rest.down_since,
+        loss_confirmed=bool(flags & _LOSS_CONFIRMED),
     )
 
 
@@ -213,9 +223,10 @@ class PodTable(PackedTable[Pod]):
             found[self._nodes.values[node]].add(name)
         return found
 
-    def namespaces(self, most: int) -> list[str]:
-        query = "SELECT DISTINCT substr(name, 1, instr(name, '/') - 1) FROM pods LIMIT ?"
-        return [row[0] for row in self._rows(query, most)]
+    def named(self, *prefixes: str) -> list[Pod]:
+        """Those whose namespace/name starts so. Reads the whole table."""
+        query = "SELECT name FROM pods WHERE " + " OR ".join(["instr(name, ?)=1"] * len(prefixes))
+        return [pod for (name,) in self._rows(query, *prefixes) if (pod := self.get(name))]
 
     def count_by_namespace(self) -> Counter[str]:
         query = "SELECT substr(name, 1, instr(name, '/') - 1), count(*) FROM pods GROUP BY 1"

@@ -9,8 +9,8 @@ from ipamgc.cli.render_sources import show_sources
 from ipamgc.cli.terminal import Screen
 from ipamgc.core import wording
 from ipamgc.core.addresses import format_address
-from ipamgc.core.diagnosis import counted
 from ipamgc.core.findings import REPORTED, Finding, Kind
+from ipamgc.core.words import counted
 
 _BAR = 10
 _SHOWN = 10

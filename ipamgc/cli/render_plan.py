@@ -10,8 +10,8 @@ from ipamgc.cli.terminal import Screen
 from ipamgc.commands.manual_run import Result
 from ipamgc.commands.plan import Plan
 from ipamgc.core.addresses import format_address
-from ipamgc.core.diagnosis import counted
 from ipamgc.core.findings import Finding
+from ipamgc.core.words import counted
 from ipamgc.engine.journal import decision_id
 
 _SHOWN = 50

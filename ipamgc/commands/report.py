@@ -8,10 +8,11 @@ from ipamgc.cache.cache import Cache
 from ipamgc.commands.leak_sources import leak_sources
 from ipamgc.core.addresses import IPV6, LAST_ADDRESS, Span, format_address, gaps
 from ipamgc.core.capacity import PoolUse
-from ipamgc.core.diagnosis import counted, diagnose
+from ipamgc.core.diagnosis import diagnose
 from ipamgc.core.findings import NO_POOL, REPORTED, Finding, Kind
 from ipamgc.core.shortages import Unanswered
 from ipamgc.core.verdicts import IN_USE, bookings
+from ipamgc.core.words import counted
 from ipamgc.errors import SetupError
 
 if TYPE_CHECKING:

@@ -1,6 +1,7 @@
 """Addresses of both families as plain integers, and ranges of them."""
 
 import ipaddress
+import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 from contextlib import suppress
@@ -29,6 +30,15 @@ class Span(NamedTuple):
     @property
     def family(self) -> int:
         return 6 if self.first >= IPV6 else 4
+
+    @property
+    def prefix(self) -> int:
+        """For a span that is a network."""
+        return (32 if self.family == 4 else 128) - (self.size.bit_length() - 1)
+
+    @property
+    def cidr(self) -> str:
+        return f"{format_address(self.first)}/{self.prefix}"
 
     def holds(self, address: Address) -> bool:
         return self.first <= address <= self.last
@@ -64,6 +74,19 @@ def parse_cidr(text: str, *, strict: bool = True) -> Span:
     network = ipaddress.ip_network(text, strict=strict)
     first = int(network.network_address) + (IPV6 if network.version == 6 else 0)
     return Span(first, first + network.num_addresses - 1)
+
+
+def span_of_cidr(text: str) -> Span | None:
+    """As `parse_cidr`, but host bits are dropped, and other text gives None."""
+    try:
+        return parse_cidr(text, strict=False)
+    except ValueError:
+        return None
+
+
+def parse_go_network(text: str) -> Span | None:
+    """An address or a CIDR as Go reads it. Python would also take a netmask or a zone."""
+    return span_of_cidr(text) if re.fullmatch(r"[^/%]+(/[0-9]+)?", text) else None
 
 
 def block_name(cidr: str) -> str:

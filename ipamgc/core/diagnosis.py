@@ -8,6 +8,7 @@ from ipamgc.core import sources
 from ipamgc.core.allocator import Reason
 from ipamgc.core.capacity import PoolUse
 from ipamgc.core.findings import REPORTED, Finding, Kind
+from ipamgc.core.words import counted
 
 # Kept for an owner that is known to exist, or that only Calico can judge.
 _ACCOUNTED_FOR = frozenset({"tunnel", "vm", "load-balancer", "windows-reservation"})
@@ -16,11 +17,6 @@ _ACCOUNTED_FOR = frozenset({"tunnel", "vm", "load-balancer", "windows-reservatio
 class Diagnosis(NamedTuple):
     cause: str
     text: str
-
-
-def counted(number: int, noun: str) -> str:
-    plural = noun + ("es" if noun.endswith("s") else "s")
-    return f"{number:,} {noun if number == 1 else plural}"
 
 
 def diagnose(

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Container, Mapping
 from typing import Any
 
-from ipamgc.core.addresses import Span, format_address
+from ipamgc.core.addresses import Span
 from ipamgc.core.times import NANOSECONDS, format_rfc3339
 
 Spec = dict[str, Any]
@@ -60,9 +60,8 @@ def _rewritten(
 
 def new_block(span: Span, node: str, *, now: float, last: Container[int] = ()) -> Spec:
     """An empty block. Calico hands out the ordinals in `last` after all the others."""
-    prefix = (32 if span.family == 4 else 128) - (span.size.bit_length() - 1)
     return {
-        "cidr": f"{format_address(span.first)}/{prefix}",
+        "cidr": span.cidr,
         "affinity": f"host:{node}",
         "affinityClaimTime": format_rfc3339(now),
         "allocations": [None] * span.size,

@@ -178,3 +178,7 @@ def why_affinity_is_stale(node: str, block: Block | None) -> str:
         return "block-unaffine"
     # By name alone: schemas before 3.30 drop an affinity's type.
     return "" if block.affinity.partition(":")[2] == node else "other-owner"
+
+
+def needs_confirming(finding: Finding) -> bool:
+    return finding.reason in (LEFT_MARKED, LEFT_PENDING)

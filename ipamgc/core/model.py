@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from msgspec import Struct, msgpack
 
-from ipamgc.core.addresses import Address, Span, parse_cidr
+from ipamgc.core.addresses import Address, Span, span_of_cidr
 from ipamgc.core.times import NANOSECONDS, parse_allocation_time
 
 _NONE = msgpack.encode([])
@@ -88,6 +88,17 @@ class Request(Struct, frozen=True, gc=False, array_like=True):
 NOT_IN_DUMP = "the dump has no pods of its namespace"
 
 
+class Manager(IntEnum):
+    """What makes a pod again after it is deleted, by its controlling owner."""
+
+    NONE = 0
+    DEPLOYMENT = 1
+    STATEFULSET = 2
+    DAEMONSET = 3
+    VM = 4
+    OTHER = 5
+
+
 class Pod(Record, frozen=True):
     """`name` is namespace/name. Addresses are sorted."""
 
@@ -115,6 +126,13 @@ class Pod(Record, frozen=True):
     # Whether its annotations choose its pools, and its families. Fixed addresses choose both.
     names_pools: bool = False
     names_families: bool = False
+    manager: Manager = Manager.NONE
+    # Only of a pod on the host network, such as calico-node: its Ready condition is False.
+    unready: bool = False
+    # When the sandbox went down, by the node's clock.
+    down_since: int | None = None
+    # Something besides the node's clock shows that no sandbox was made after `sandbox_lost_at`.
+    loss_confirmed: bool = False
 
     @property
     def waiting(self) -> bool:
@@ -127,7 +145,11 @@ class Pod(Record, frozen=True):
 
     @property
     def namespace(self) -> str:
-        return self.name.partition("/")[0]
+        return namespace_of(self.name)
+
+
+def namespace_of(name: str) -> str:
+    return name.partition("/")[0]
 
 
 class Node(Record, frozen=True):
@@ -143,6 +165,29 @@ class Node(Record, frozen=True):
     tunnels: tuple[tuple[Address, str], ...] = ()
     # Why this cluster cannot vouch for a host in Calico's own etcd. Nothing of its is touched.
     foreign: str = ""
+    created: int | None = None
+    # Its Ready condition is not True, and no taint declares it dead.
+    unreachable: bool = False
+    # A taint says that the machine is off.
+    fenced: bool = False
+    # Differs after the Node is made anew, and after each change of its readiness.
+    epoch: int = 0
+    # The machine's own.
+    addresses: tuple[Address, ...] = ()
+    # calico-node has started on it.
+    runs_calico: bool = False
+    # Flannel or a virtual kubelet gives its pods their addresses.
+    other_network: bool = False
+    # On Calico's own etcd, it has no Calico Node.
+    unregistered: bool = False
+
+
+class Heartbeat(NamedTuple):
+    """A node's Lease."""
+
+    # Unix seconds, by the node's clock.
+    renewed: float
+    duration: float
 
 
 class Namespace(Record, frozen=True):
@@ -159,6 +204,10 @@ class Owner(IntEnum):
     COOLDOWN = 5
     UNKNOWN = 6
 
+    @property
+    def label(self) -> str:
+        return self.name.lower().replace("_", "-")
+
 
 class Allocation(Struct, frozen=True, gc=False, array_like=True):
     ordinal: int
@@ -174,6 +223,8 @@ class Allocation(Struct, frozen=True, gc=False, array_like=True):
     stored_as: str = ""
     # A LoadBalancer's namespace/name.
     service: str = ""
+    # The other pod of a VM's live migration.
+    alternate_pod: str = ""
 
     @property
     def handle_name(self) -> str:
@@ -209,10 +260,7 @@ class Block(Record, frozen=True):
 
     @property
     def span(self) -> Span | None:
-        try:
-            return parse_cidr(self.cidr, strict=False)
-        except ValueError:
-            return None
+        return span_of_cidr(self.cidr)
 
     @property
     def host(self) -> str:
@@ -255,6 +303,10 @@ class Pool(Record, frozen=True):
     manual: bool = False
     node_selector: str = ""
     namespace_selector: str = ""
+    # The type of tunnel address that its encapsulation needs on each node, if it has one.
+    tunnel: str = ""
+    # The Tigera operator undoes any change that is not made in its Installation.
+    operator_managed: bool = False
 
     @property
     def retired(self) -> bool:
@@ -263,6 +315,8 @@ class Pool(Record, frozen=True):
 
 class Reservation(Record, frozen=True):
     spans: tuple[Span, ...] = ()
+    # The first entry that Calico's plugin cannot parse. It then fails each search for an address.
+    invalid_entry: str = ""
 
 
 class IpamConfig(Record, frozen=True):
@@ -274,6 +328,14 @@ class IpamConfig(Record, frozen=True):
     cooldown_seconds: int = 0
     # maxBlocksPerHost as written; 0 where `block_limit` is Calico's default.
     max_blocks_per_host: int = 0
+
+
+class Installation(NamedTuple):
+    """What is read now and then, and never watched. Each object may be absent or closed to us."""
+
+    # Calico's installation says that pods get their addresses elsewhere.
+    host_local: bool = False
+    service_cidrs: tuple[str, ...] = ()
 
 
 class ClusterInfo(Record, frozen=True):

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Collection, Iterable, Iterator
 
-from ipamgc.core.addresses import IPV6, Address, Span, block_name, format_address
+from ipamgc.core.addresses import Address, Span, block_name
 from ipamgc.core.model import Pool
 
 
@@ -58,6 +58,4 @@ def block_span_at(pool: Pool | None, address: Address) -> Span:
 
 
 def block_name_at(pool: Pool | None, address: Address) -> str:
-    span = block_span_at(pool, address)
-    prefix = (128 if address >= IPV6 else 32) - (span.size.bit_length() - 1)
-    return block_name(f"{format_address(span.first)}/{prefix}")
+    return block_name(block_span_at(pool, address).cidr)

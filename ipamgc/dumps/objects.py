@@ -34,6 +34,8 @@ def _fields(shape: inspect.Type) -> Fields:
                 if field.encode_name == "annotations"
                 else _fields(field.type)
                 for field in shape.fields
+                # They name a pod's environment variables, and only a write needs them.
+                if field.encode_name != "managedFields"
             }
         case inspect.CollectionType():
             return _fields(shape.item_type)

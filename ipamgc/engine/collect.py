@@ -12,6 +12,7 @@ from ipamgc.core import edits, garbage
 from ipamgc.core.addresses import block_name, parse_cidr
 from ipamgc.core.edits import Spec
 from ipamgc.core.findings import Finding, Kind
+from ipamgc.core.garbage import needs_confirming
 from ipamgc.core.model import Block, ObjectKind, Owner
 from ipamgc.core.times import format_rfc3339
 from ipamgc.core.verdicts import Judge
@@ -199,10 +200,6 @@ class SettleAffinity(Action):
                 return
             await writes.delete(marked)
         writes.done()
-
-
-def needs_confirming(finding: Finding) -> bool:
-    return finding.reason in (garbage.LEFT_MARKED, garbage.LEFT_PENDING)
 
 
 async def mark(writes: Writes, affinity: Stored) -> Stored:

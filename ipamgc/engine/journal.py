@@ -10,9 +10,9 @@ import structlog
 from ipamgc.core.addresses import Address
 from ipamgc.core.edits import Spec
 from ipamgc.core.findings import ADDRESS_GARBAGE, NO_POOL, Finding, Kind
+from ipamgc.core.garbage import needs_confirming
 from ipamgc.core.model import ObjectKind
 from ipamgc.core.repairs import REPAIRABLE
-from ipamgc.engine.collect import needs_confirming
 from ipamgc.errors import ConflictError, GoneError
 from ipamgc.timing import monotonic
 

@@ -85,7 +85,7 @@ def _held(block: Block | None) -> dict[tuple[int, str, str, str, str], Allocatio
 def _holder(allocation: Allocation) -> dict[str, str]:
     booked = parse_allocation_time(allocation.timestamp)
     fields = {
-        "owner": allocation.owner.name.lower().replace("_", "-"),
+        "owner": allocation.owner.label,
         "pod": allocation.pod,
         "vm": allocation.vm,
         "service": allocation.service,

@@ -4,8 +4,9 @@ import time
 
 import pytest
 
-from ipamgc.core.allocator import Allocator, pool_problem
+from ipamgc.core.allocator import Allocator
 from ipamgc.core.model import ObjectKind
+from ipamgc.core.shortages import pool_problem
 from tests.allocator.states import namespace
 from tests.lab import world
 from tests.support import cache_of

@@ -115,7 +115,7 @@ def _booked(inquiry: Inquiry, booking: Booking, evidence: list[str]) -> dict[str
         evidence.append(f"Node {allocation.node} borrowed it from {lender}")
     return {
         "state": _STATES[verdict.outcome],
-        "owner": allocation.owner.name.lower().replace("_", "-"),
+        "owner": allocation.owner.label,
         "pod": allocation.pod,
         "node": allocation.node,
         "service": allocation.service,

@@ -76,7 +76,7 @@ def remains_in(inquiry: Inquiry, span: Span) -> Remains:
 def _owner(inquiry: Inquiry, allocation: Allocation) -> str:
     if allocation.owner is Owner.POD and not inquiry.cache.pod(allocation.pod):
         return "unknown"
-    return allocation.owner.name.lower().replace("_", "-")
+    return allocation.owner.label
 
 
 def _name(allocation: Allocation) -> str:

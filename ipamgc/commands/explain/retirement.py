@@ -6,9 +6,8 @@ from ipamgc.commands.explain.inquiry import Inquiry
 from ipamgc.commands.explain.remains import Remains, remains_in
 from ipamgc.commands.explain.steps import Plan
 from ipamgc.commands.explain.subject import Referent
-from ipamgc.core.allocator.answers import named
-from ipamgc.core.diagnosis import counted
 from ipamgc.core.model import ObjectKind, Pool
+from ipamgc.core.words import counted, named
 
 
 def explain_range(inquiry: Inquiry, referent: Referent) -> dict[str, Any]:

@@ -9,11 +9,10 @@ from ipamgc.commands.explain.inquiry import Inquiry
 from ipamgc.commands.explain.remains import Remains
 from ipamgc.core.addresses import Span, gaps
 from ipamgc.core.allocator import Allocator, fixes
-from ipamgc.core.allocator.answers import listed, named
 from ipamgc.core.allocator.requests import NamedPools, Wish, read_wish
-from ipamgc.core.diagnosis import counted
 from ipamgc.core.model import Pool, Request
 from ipamgc.core.times import format_duration
+from ipamgc.core.words import counted, listed, named
 
 _OTHER_OWNERS = {
     "tunnel": ("node", "Restart calico-node, so that its tunnel takes a new address, on"),

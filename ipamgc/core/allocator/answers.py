@@ -1,13 +1,9 @@
 """What the model answers, and the words for it."""
 
-from collections.abc import Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
 from ipamgc.core.addresses import Address
-
-_LISTED = 3
-_QUOTED = 80
 
 
 class Outcome(StrEnum):
@@ -102,16 +98,3 @@ def refused(reason: Reason, detail: str, fix: str = "") -> Answer:
 
 def unknown(unseen: str) -> Answer:
     return Answer(Outcome.UNKNOWN, unseen=unseen)
-
-
-def listed(items: Sequence[str], separator: str = ", ") -> str:
-    more = [f"and {len(items) - _LISTED:,} more"] if len(items) > _LISTED else []
-    return separator.join([*items[:_LISTED], *more])
-
-
-def named(noun: str, names: Sequence[str]) -> str:
-    return f"{noun}{'s' * (len(names) > 1)} {listed(names)}"
-
-
-def shortened(text: str) -> str:
-    return text if len(text) <= _QUOTED else text[: _QUOTED - 3] + "..."

@@ -6,15 +6,7 @@ from typing import NamedTuple
 
 from ipamgc.core.addresses import Span, parse_cidr
 from ipamgc.core.allocator import fixes
-from ipamgc.core.allocator.answers import (
-    Answer,
-    PoolVerdict,
-    Reason,
-    listed,
-    refused,
-    shortened,
-    unknown,
-)
+from ipamgc.core.allocator.answers import Answer, PoolVerdict, Reason, refused, unknown
 from ipamgc.core.allocator.cluster import Features
 from ipamgc.core.allocator.requests import NamedPools
 from ipamgc.core.model import Pool
@@ -25,6 +17,7 @@ from ipamgc.core.selectors import (
     SelectorLimitError,
     parse_selector,
 )
+from ipamgc.core.words import listed, shortened
 
 WORKLOAD = "Workload"
 

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import msgspec
 
 from ipamgc.core.addresses import IPV6, Address, parse_address
-from ipamgc.core.allocator.answers import Answer, Reason, refused, shortened, unknown
+from ipamgc.core.allocator.answers import Answer, Reason, refused, unknown
 from ipamgc.core.allocator.cluster import Features
 from ipamgc.core.model import LONGEST_REQUEST, Namespace, Node, Request
 from ipamgc.core.selectors import Selector
+from ipamgc.core.words import shortened
 
 NAME_LABEL = "kubernetes.io/metadata.name"
 

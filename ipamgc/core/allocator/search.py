@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 from ipamgc.core.addresses import Address, Span, format_address
 from ipamgc.core.allocator import fixes
-from ipamgc.core.allocator.answers import Answer, Reason, named, refused, served, unknown
+from ipamgc.core.allocator.answers import Answer, Reason, refused, served, unknown
 from ipamgc.core.allocator.eligibility import Pools
 from ipamgc.core.allocator.requests import Host, family_of
 from ipamgc.core.allocator.stock import Claimed, Stock, block_length
 from ipamgc.core.model import Allocation, Owner, Pool
+from ipamgc.core.words import named
 
 # Windows takes four addresses of each IPv4 block, and Calico wants one to spare.
 _SMALLEST_WINDOWS_BLOCK = 8

@@ -80,7 +80,9 @@ def _plain(record: Callable[[str, str], R]) -> Callable[[str, str, dict[str, Any
 
 
 POD = Codec(PodJson, pods.pod_from_json, _unreadable_pod)
-POD_APART = Codec(PodJson, partial(pods.pod_from_json, apart=True), _unreadable_pod)
+POD_WITHOUT_ENDPOINT = Codec(
+    PodJson, partial(pods.pod_from_json, endpoint_in_etcd=True), _unreadable_pod
+)
 NODE = Codec(nodes.NodeJson, nodes.node_from_json, _unreadable_node)
 NAMESPACE = Codec(nodes.NamespaceJson, nodes.namespace_from_json, _plain(model.Namespace))
 BLOCK = Codec(ipam.Object[ipam.BlockSpec], ipam.block, _unreadable_block)

@@ -4,9 +4,9 @@ import re
 from sys import intern
 from typing import Generic, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from ipamgc.core.addresses import parse_cidr
+from ipamgc.core.addresses import parse_cidr, parse_go_network
 from ipamgc.core.model import (
     Affinity,
     Allocation,
@@ -62,6 +62,8 @@ class PoolSpec(Struct, gc=False, rename="camel"):
     assignment_mode: str | None = None
     node_selector: str | None = None
     namespace_selector: str | None = None
+    ipip_mode: str | None = None
+    vxlan_mode: str | None = None
 
 
 class _Condition(Struct, gc=False):
@@ -73,8 +75,16 @@ class _PoolStatus(Struct, gc=False):
     conditions: list[_Condition] | None = None
 
 
+class _PoolLabels(Struct, gc=False):
+    managed_by: str = field(default="", name="app.kubernetes.io/managed-by")
+
+
+class _PoolMeta(Meta, gc=False):
+    labels: _PoolLabels | None = None
+
+
 class PoolObject(Struct, gc=False):
-    metadata: Meta
+    metadata: _PoolMeta
     spec: PoolSpec
     status: _PoolStatus | None = None
 
@@ -138,13 +148,24 @@ def pool(found: PoolObject) -> Pool:
         manual=(spec.assignment_mode or "Automatic") != "Automatic",
         node_selector=spec.node_selector or "",
         namespace_selector=spec.namespace_selector or "",
+        tunnel=_tunnel_type(spec, span.family),
+        operator_managed=(found.metadata.labels or _PoolLabels()).managed_by == "tigera-operator",
     )
 
 
+def _tunnel_type(spec: PoolSpec, family: int) -> str:
+    if spec.vxlan_mode in ("Always", "CrossSubnet"):
+        return "vxlanTunnelAddress" if family == 4 else "vxlanV6TunnelAddress"
+    return "ipipTunnelAddress" * (family == 4 and spec.ipip_mode in ("Always", "CrossSubnet"))
+
+
 def reservation(found: Object[ReservationSpec]) -> Reservation:
-    cidrs = found.spec.reservedCIDRs or ()
-    spans = tuple(parse_cidr(cidr.strip(), strict=False) for cidr in cidrs if cidr.strip())
-    return Reservation(name=found.metadata.name, spans=spans)
+    spans = {e: parse_go_network(e.strip()) for e in found.spec.reservedCIDRs or () if e.strip()}
+    return Reservation(
+        name=found.metadata.name,
+        spans=tuple(filter(None, spans.values())),
+        invalid_entry=next((entry for entry, span in spans.items() if not span), ""),
+    )
 
 
 def ipam_config(found: Object[IpamConfigSpec]) -> IpamConfig:
@@ -223,7 +244,7 @@ def _allocation(ordinal: int, attribute: _Attribute, sequence: int, *, exact: bo
     namespace, name = named.get("namespace"), named.get("pod")
     node, declared = named.get("node", ""), named.get("type")
     pod = f"{namespace}/{name}" if namespace and name else ""
-    vm, service, released_at, lowered = "", "", None, handle.lower()
+    vm, service, other, released_at, lowered = "", "", "", None, handle.lower()
     if attribute.releasedAt:
         owner, released_at = Owner.COOLDOWN, parse_rfc3339(attribute.releasedAt)
     elif declared in _TUNNEL_TYPES and node:
@@ -232,6 +253,8 @@ def _allocation(ordinal: int, attribute: _Attribute, sequence: int, *, exact: bo
         owner, vm = Owner.VM, _vm_name(named) or _vm_name(alternate or {})
         if not named and not alternate:
             vm = _vm_in_handle(handle)
+        elif alternate and "pod" in alternate:
+            other = f"{alternate.get('namespace', '')}/{alternate['pod']}"
     elif declared == "LoadBalancer":
         owner = Owner.LOAD_BALANCER
         service = f"{namespace}/{named['service']}" if namespace and "service" in named else ""
@@ -243,7 +266,18 @@ def _allocation(ordinal: int, attribute: _Attribute, sequence: int, *, exact: bo
     # Kubernetes names are in lower case.
     stored_as = "" if exact or lowered == handle else lowered
     return Allocation(
-        ordinal, owner, handle, pod, node, timestamp, sequence, vm, released_at, stored_as, service
+        ordinal,
+        owner,
+        handle,
+        pod,
+        node,
+        timestamp,
+        sequence,
+        vm,
+        released_at,
+        stored_as,
+        service,
+        other,
     )
 
 

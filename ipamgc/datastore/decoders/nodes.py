@@ -1,5 +1,6 @@
 """Nodes and Namespaces, which pools select by label, from JSON or protobuf into slim records."""
 
+import zlib
 from collections.abc import Iterable, Mapping
 from sys import intern
 
@@ -7,6 +8,7 @@ from google.protobuf.message import DecodeError
 from msgspec import Struct, json
 
 from ipamgc.core.model import Labels, Namespace, Node, Request
+from ipamgc.core.times import parse_rfc3339
 from ipamgc.datastore.decoders.metadata import (
     REQUESTS,
     identify,
@@ -30,9 +32,15 @@ TUNNELS = {
 _MIGRATION_LABEL = "projectcalico.org/node-network-during-migration"
 # Labels of the Calico Node that the Kubernetes Node lacks, as a JSON object.
 CALICO_LABELS = "projectcalico.org/labels"
-# `ipamgc dump` writes it.
+# `ipamgc dump` writes these two.
 FOREIGN = "ipamgc.io/foreign"
-ANNOTATIONS = frozenset({*TUNNELS, CALICO_LABELS, FOREIGN})
+UNREGISTERED = "ipamgc.io/no-calico-node"
+# calico-node writes these when it starts.
+OWN_ADDRESSES = ("projectcalico.org/IPv4Address", "projectcalico.org/IPv6Address")
+_FLANNEL = "flannel.alpha.coreos.com/backend-type"
+ANNOTATIONS = frozenset({*TUNNELS, *OWN_ADDRESSES, CALICO_LABELS, FOREIGN, UNREGISTERED, _FLANNEL})
+_FENCES = {"node.kubernetes.io/out-of-service", "node.cloudprovider.kubernetes.io/shutdown"}
+_VIRTUAL_KUBELET = "virtual-kubelet.io/provider"
 
 
 class _Meta(Struct, gc=False):
@@ -41,7 +49,17 @@ class _Meta(Struct, gc=False):
     annotations: dict[str, str] | None = None
 
 
+class _NodeMeta(_Meta, gc=False):
+    uid: str = ""
+    creationTimestamp: str | None = None
+
+
+class _Taint(Struct, gc=False):
+    key: str = ""
+
+
 class _Spec(Struct, gc=False):
+    taints: list[_Taint] | None = None
     unschedulable: bool | None = None
     podCIDR: str | None = None
     podCIDRs: list[str] | None = None
@@ -50,14 +68,21 @@ class _Spec(Struct, gc=False):
 class _Condition(Struct, gc=False):
     type: str = ""
     status: str | bool = ""
+    lastTransitionTime: str | None = None
+
+
+class _Address(Struct, gc=False):
+    type: str = ""
+    address: str = ""
 
 
 class _Status(Struct, gc=False):
     conditions: list[_Condition] | None = None
+    addresses: list[_Address] | None = None
 
 
 class NodeJson(Struct, gc=False):
-    metadata: _Meta
+    metadata: _NodeMeta
     spec: _Spec | None = None
     status: _Status | None = None
 
@@ -68,10 +93,24 @@ class NamespaceJson(Struct, gc=False):
 
 _PB = declare(
     "nodes",
-    Meta={"name": (1, "string"), "labels": (11, "map"), "annotations": (12, "map")},
-    Spec={"cidr": (1, "bytes"), "unschedulable": (4, "bool"), "cidrs": (7, "[]bytes")},
-    Condition={"type": (1, "string"), "status": (2, "string")},
-    Status={"conditions": (4, "[]Condition")},
+    Time={"seconds": (1, "int")},
+    Meta={
+        "name": (1, "string"),
+        "uid": (5, "string"),
+        "created": (8, "Time"),
+        "labels": (11, "map"),
+        "annotations": (12, "map"),
+    },
+    Taint={"key": (1, "string")},
+    Spec={
+        "cidr": (1, "bytes"),
+        "unschedulable": (4, "bool"),
+        "taints": (5, "[]Taint"),
+        "cidrs": (7, "[]bytes"),
+    },
+    Condition={"type": (1, "string"), "status": (2, "string"), "changed": (4, "Time")},
+    Address={"type": (1, "string"), "address": (2, "bytes")},
+    Status={"conditions": (4, "[]Condition"), "addresses": (5, "[]Address")},
     Node={"metadata": (1, "Meta"), "spec": (2, "Spec"), "status": (3, "Status")},
     Namespace={"metadata": (1, "Meta")},
 )
@@ -89,15 +128,24 @@ def _node(
     labels: Mapping[str, str],
     annotations: Mapping[str, str],
     *,
-    ready: bool,
+    uid: str,
+    created: int | None,
+    readiness: tuple[str, int] | None,
+    taints: set[str],
     schedulable: bool,
     pod_cidrs: Iterable[str],
+    internal: Iterable[str],
 ) -> Node:
+    """`readiness` is the Ready condition's status, and when that last changed."""
+    ready, fenced = bool(readiness and readiness[0] == "True"), not taints.isdisjoint(_FENCES)
+    own = [annotations[key] for key in OWN_ADDRESSES if annotations.get(key)]
+    migrating = labels.get(_MIGRATION_LABEL, "calico") != "calico"
+    virtual = _VIRTUAL_KUBELET in taints or labels.get("type") == "virtual-kubelet"
     claims, problem = listed_addresses(annotations.get(key, "") for key in TUNNELS)
     return Node(
         name=intern(name),
         unreadable=problem,
-        migrating_from_flannel=labels.get(_MIGRATION_LABEL, "calico") != "calico",
+        migrating_from_flannel=migrating,
         claims=claims,
         ready=ready,
         schedulable=schedulable,
@@ -111,17 +159,31 @@ def _node(
             for address in listed_addresses([annotations[key]])[0]
         ),
         foreign=annotations.get(FOREIGN, ""),
+        created=created or None,
+        unreachable=readiness is not None and not ready and not fenced,
+        fenced=fenced and not ready,
+        epoch=zlib.crc32(f"{uid} {readiness}".encode()),
+        addresses=listed_addresses([*own, *internal])[0],
+        runs_calico=bool(own or claims),
+        other_network=migrating or virtual or (_FLANNEL in annotations and not (own or claims)),
+        unregistered=UNREGISTERED in annotations,
     )
 
 
 def node_from_json(node: NodeJson) -> Node:
-    meta, conditions = node.metadata, (node.status and node.status.conditions) or ()
-    spec = node.spec or _Spec()
+    meta, spec, status = node.metadata, node.spec or _Spec(), node.status or _Status()
+    ready = next((c for c in status.conditions or () if c.type == "Ready"), None)
     return _node(
         meta.name,
         meta.labels or {},
         meta.annotations or {},
-        ready=any(c.type == "Ready" and c.status in ("True", True) for c in conditions),
+        uid=meta.uid,
+        created=parse_rfc3339(meta.creationTimestamp or ""),
+        readiness=None
+        if ready is None
+        else (str(ready.status), parse_rfc3339(ready.lastTransitionTime or "") or 0),
+        taints={taint.key for taint in spec.taints or ()},
+        internal=[a.address for a in status.addresses or () if a.type == "InternalIP"],
         schedulable=not spec.unschedulable,
         pod_cidrs=spec.podCIDRs or [spec.podCIDR or ""],
     )
@@ -133,11 +195,17 @@ def node_from_protobuf(raw: Raw) -> Node:
     except DecodeError as error:
         claims = salvage_addresses(bytes(raw).decode("latin-1"))
         return Node(name=identify(raw)[1], unreadable=str(error), claims=claims)
+    ready = next((c for c in node.status.conditions if c.type == "Ready"), None)
+    internal = (a.address for a in node.status.addresses if a.type == "InternalIP")
     return _node(
         required(node.metadata.name),
         texts(node.metadata.labels),
         texts(node.metadata.annotations, ANNOTATIONS),
-        ready=any(c.type == "Ready" and c.status == "True" for c in node.status.conditions),
+        uid=node.metadata.uid,
+        created=node.metadata.created.seconds,
+        readiness=None if ready is None else (ready.status, ready.changed.seconds),
+        taints={taint.key for taint in node.spec.taints},
+        internal=[address.decode(errors="replace") for address in internal],
         schedulable=not node.spec.unschedulable,
         pod_cidrs=[cidr.decode(errors="replace") for cidr in node.spec.cidrs or [node.spec.cidr]],
     )

@@ -1,14 +1,15 @@
 """Pods, from JSON or protobuf, into slim records. Both forms share one reading."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from google.protobuf.message import DecodeError
 from msgspec import Struct, field
 
 from ipamgc.core.addresses import Address
-from ipamgc.core.model import Pod, Request
+from ipamgc.core.model import Manager, Pod, Request
 from ipamgc.core.times import parse_rfc3339
+from ipamgc.core.verdicts import LOST_AFTER_SECONDS
 from ipamgc.datastore.decoders.metadata import (
     CALICO,
     MOST_CLAIMS,
@@ -27,6 +28,11 @@ from ipamgc.kube.wire import Raw
 from ipamgc.protobuf import declare
 
 
+class _OwnerReference(Struct, gc=False):
+    kind: str = ""
+    controller: bool | None = None
+
+
 class _Meta(Struct, gc=False, rename="camel"):
     name: str
     namespace: str | None = None
@@ -34,6 +40,8 @@ class _Meta(Struct, gc=False, rename="camel"):
     creation_timestamp: str | None = None
     deletion_timestamp: str | None = None
     annotations: dict[str, str] | None = None
+    owner_references: list[_OwnerReference] | None = None
+    managed_fields: list[dict[str, Any]] | None = None
 
 
 class _Spec(Struct, gc=False, rename="camel"):
@@ -91,7 +99,11 @@ PROTOBUF = declare(
         "created": (8, "Time"),
         "deleted": (9, "Time"),
         "annotations": (12, "map"),
+        "owners": (13, "[]Owner"),
+        "managed_fields": (17, "[]bytes"),
     },
+    Owner={"kind": (1, "bytes"), "controller": (6, "bool")},
+    Managed={"time": (4, "Time"), "fields": (7, "bytes"), "subresource": (8, "string")},
     Spec={"node": (10, "bytes"), "host_network": (11, "bool")},
     PodIP={"ip": (1, "bytes")},
     Condition={"type": (1, "string"), "status": (2, "string"), "changed": (4, "Time")},
@@ -119,7 +131,17 @@ _NO_IPAM = f"{CALICO}ipAddrsNoIpam"
 # Multus wrote the second spelling until 4.0.
 _NETWORK_STATUS = ("k8s.v1.cni.cncf.io/network-status", "k8s.v1.cni.cncf.io/networks-status")
 _MIRROR = "kubernetes.io/config.mirror"
-ANNOTATIONS = frozenset({*_ADDRESSES, *_NETWORK_STATUS, *REQUESTS, _SANDBOX, _MIRROR})
+_DEFAULT_NETWORK = "v1.multus-cni.io/default-network"
+ANNOTATIONS = frozenset(
+    {*_ADDRESSES, *_NETWORK_STATUS, *REQUESTS, _SANDBOX, _MIRROR, _DEFAULT_NETWORK}
+)
+_MANAGERS = {
+    b"": Manager.NONE,
+    b"ReplicaSet": Manager.DEPLOYMENT,
+    b"StatefulSet": Manager.STATEFULSET,
+    b"DaemonSet": Manager.DAEMONSET,
+    b"VirtualMachineInstance": Manager.VM,
+}
 # The second is its name before Kubernetes 1.28.
 _SANDBOX_CONDITIONS = ("PodReadyToStartContainers", "PodHasNetwork")
 # No handle is longer than an object's name.
@@ -132,6 +154,19 @@ class _Down(Struct, gc=False):
     since: int | None
     # A container has run, and none does now.
     after_running: bool
+    # By the API server's clock, it said so well after Calico last annotated the pod.
+    after_last_add: bool
+
+
+def _is_after_last_add(writes: Iterable[tuple[int | None, str]]) -> bool:
+    """`writes` are managedFields of the status: when each writer last wrote, and what it owns."""
+    reported = added = 0
+    for at, fields in writes:
+        if any(condition in fields for condition in _SANDBOX_CONDITIONS):
+            reported = max(reported, at or 0)
+        elif _SANDBOX in fields:
+            added = max(added, at or 0)
+    return reported > added + LOST_AFTER_SECONDS
 
 
 _Addresses = tuple[Address, ...]
@@ -170,27 +205,29 @@ def _pod(
     created: int | None,
     terminating: bool,
     down: _Down | None,
-    apart: bool,
+    owner_kind: bytes,
+    unready: bool,
+    endpoint_in_etcd: bool,
 ) -> Pod:
-    """With `apart`, Calico keeps its endpoint elsewhere, and what rests on that is left open."""
+    """With `endpoint_in_etcd`, what rests on Calico's own annotations is left open."""
     finished = phase in ("Succeeded", "Failed")
     networked = not finished and not host_network
     # No CNI has run for an unscheduled pod, so its annotations are its owner's alone.
     on_a_node = networked and bool(node)
-    calico = _annotated(annotations, _ADDRESSES) if on_a_node and not apart else []
+    calico = _annotated(annotations, _ADDRESSES) if on_a_node and not endpoint_in_etcd else []
     multus = _annotated(annotations, _NETWORK_STATUS) if on_a_node else []
     claims, reported, annotated, problem = _addresses(status if networked else [], calico, multus)
     stale_status = bool(down and reported and calico and not any(calico))
-    only_annotated = (claims or (apart and on_a_node)) and not reported
+    only_annotated = (claims or (endpoint_in_etcd and on_a_node)) and not reported
     lost_at = down.since if down and down.after_running and only_annotated else None
     request: Request | None = None
     if (
         on_a_node
         and not terminating
-        and (stale_status or lost_at or not claims or (apart and down))
+        and (stale_status or lost_at or not claims or (endpoint_in_etcd and down))
     ):
         request = read_request(annotations, uid)
-    sandbox = "" if apart else annotations.get(_SANDBOX, "")
+    sandbox = "" if endpoint_in_etcd else annotations.get(_SANDBOX, "")
     fixed = bool(annotations.get(_FIXED) or annotations.get(_NO_IPAM))
     pools = bool(annotations.get(_POOLS[0]) or annotations.get(_POOLS[1]))
     return Pod(
@@ -207,17 +244,24 @@ def _pod(
         reported=reported,
         annotated=annotated,
         running=phase == "Running",
-        no_ipam=bool(annotations.get(_NO_IPAM)),
+        no_ipam=bool(
+            annotations.get(_NO_IPAM)
+            or (_DEFAULT_NETWORK in annotations and not calico and not endpoint_in_etcd)
+        ),
         sandbox_down=down is not None,
         stale_status=stale_status,
         sandbox_lost_at=lost_at or None,
         request=request,
         names_pools=fixed or pools,
         names_families=fixed or bool(annotations.get(_FAMILIES)),
+        manager=_MANAGERS.get(owner_kind, Manager.OTHER),
+        unready=unready,
+        down_since=(down and down.since) or None,
+        loss_confirmed=bool(lost_at and down and down.after_last_add and not endpoint_in_etcd),
     )
 
 
-def _down_from_json(status: StatusJson) -> _Down | None:
+def _down_from_json(meta: _Meta, status: StatusJson) -> _Down | None:
     found = next((c for c in status.conditions or () if c.type in _SANDBOX_CONDITIONS), None)
     if found is None or found.status not in ("False", False):
         return None
@@ -227,10 +271,16 @@ def _down_from_json(status: StatusJson) -> _Down | None:
         for c in containers
     )
     runs = any(c.state and c.state.running for c in containers)
-    return _Down(parse_rfc3339(found.last_transition_time or ""), ran and not runs)
+    writes = (
+        (parse_rfc3339(str(entry.get("time"))), str(entry.get("fieldsV1")))
+        for entry in meta.managed_fields or ()
+        if entry.get("subresource") == "status"
+    )
+    since = parse_rfc3339(found.last_transition_time or "")
+    return _Down(since, ran and not runs, ran and _is_after_last_add(writes))
 
 
-def _down_from_protobuf(status: Any) -> _Down | None:
+def _down_from_protobuf(meta: Any, status: Any) -> _Down | None:
     for found in status.conditions:
         if found.type in _SANDBOX_CONDITIONS:
             break
@@ -246,10 +296,19 @@ def _down_from_protobuf(status: Any) -> _Down | None:
         for c in containers
     )
     runs = any(c.state.HasField("running") for c in containers)
-    return _Down(found.changed.seconds, ran and not runs)
+    writes = (
+        (entry.time.seconds, entry.fields.decode(errors="replace"))
+        for entry in map(PROTOBUF["Managed"].FromString, meta.managed_fields)
+        if entry.subresource == "status"
+    )
+    return _Down(found.changed.seconds, ran and not runs, ran and _is_after_last_add(writes))
 
 
-def pod_from_json(pod: PodJson, *, apart: bool = False) -> Pod:
+def _is_unready(conditions: Iterable[Any]) -> bool:
+    return any(c.type == "Ready" and c.status in ("False", False) for c in conditions)
+
+
+def pod_from_json(pod: PodJson, *, endpoint_in_etcd: bool = False) -> Pod:
     meta, status = pod.metadata, pod.status or StatusJson()
     return _pod(
         f"{meta.namespace or 'default'}/{meta.name}",
@@ -261,12 +320,16 @@ def pod_from_json(pod: PodJson, *, apart: bool = False) -> Pod:
         host_network=bool(pod.spec.host_network),
         created=parse_rfc3339(meta.creation_timestamp or ""),
         terminating=bool(meta.deletion_timestamp),
-        down=_down_from_json(status),
-        apart=apart,
+        down=_down_from_json(meta, status),
+        owner_kind="".join(o.kind for o in meta.owner_references or () if o.controller).encode(
+            errors="replace"
+        ),
+        unready=bool(pod.spec.host_network) and _is_unready(status.conditions or ()),
+        endpoint_in_etcd=endpoint_in_etcd,
     )
 
 
-def pod_from_protobuf(raw: Raw, *, apart: bool = False) -> Pod:
+def pod_from_protobuf(raw: Raw, *, endpoint_in_etcd: bool = False) -> Pod:
     try:
         pod = PROTOBUF["Pod"].FromString(raw)
         meta, spec, status = pod.metadata, pod.spec, pod.status
@@ -282,8 +345,10 @@ def pod_from_protobuf(raw: Raw, *, apart: bool = False) -> Pod:
             host_network=spec.host_network,
             created=meta.created.seconds,
             terminating=meta.HasField("deleted"),
-            down=_down_from_protobuf(status),
-            apart=apart,
+            down=_down_from_protobuf(meta, status),
+            owner_kind=b"".join([owner.kind for owner in meta.owners[:] if owner.controller]),
+            unready=spec.host_network and _is_unready(status.conditions),
+            endpoint_in_etcd=endpoint_in_etcd,
         )
     except DecodeError as error:
         claims = salvage_addresses(bytes(raw).decode("latin-1"))

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from ipamgc.core.model import Node, ObjectKind, Pod
 from ipamgc.datastore.api_objects import ApiObjects
-from ipamgc.datastore.decoders.codecs import POD_APART
+from ipamgc.datastore.decoders.codecs import POD_WITHOUT_ENDPOINT
 from ipamgc.datastore.decoders.pods import pod_from_protobuf
 from ipamgc.datastore.etcd import keys, nodes, pods
 from ipamgc.datastore.etcd.follower import Follower, list_all
@@ -152,12 +152,16 @@ class Workloads(ApiObjects):
 
     def listing(self, kind: ObjectKind) -> Listing[Any]:
         if kind is ObjectKind.POD:
-            return Listing(PODS, POD_APART.from_json, partial(pod_from_protobuf, apart=True))
+            return Listing(
+                PODS,
+                POD_WITHOUT_ENDPOINT.from_json,
+                partial(pod_from_protobuf, endpoint_in_etcd=True),
+            )
         return super().listing(kind)
 
     def _stored(self, kind: ObjectKind, body: dict[str, Any]) -> Stored:
         if kind is ObjectKind.POD:
-            return Stored(kind, POD_APART.from_body(body))
+            return Stored(kind, POD_WITHOUT_ENDPOINT.from_body(body))
         return super()._stored(kind, body)
 
     def feed(self, kind: ObjectKind, sink: Sink[Any], health_changed: asyncio.Event) -> Feed:
@@ -211,7 +215,7 @@ class Workloads(ApiObjects):
             endpoints, witnesses = Endpoints(), Counter[pods.Witness]()
             await list_all(self._gateway, _ENDPOINTS, endpoints)
             async for body in super().bodies(kind):
-                pod = POD_APART.from_body(body)
+                pod = POD_WITHOUT_ENDPOINT.from_body(body)
                 pod = pods.merged(pod, endpoints.of(pod.name), hosts)
                 witnesses[pods.witness(pod)] += 1
                 pods.annotate(body, pod)
