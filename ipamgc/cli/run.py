@@ -1,11 +1,11 @@
 """`ipamgc run`."""
 
 import json
-import sys
 from typing import Any
 
 import click
 
+from ipamgc import footprint
 from ipamgc.cli.shared import cluster_options, examples, parsed_by, plain_errors
 from ipamgc.core.times import parse_duration
 from ipamgc.kube.target import Target
@@ -107,8 +107,7 @@ def run(target: Target, log_level: str, log_format: str, **options: Any) -> None
     if options["managed_config"] and options["initial_config"]:
         raise click.UsageError("Give --managed-config or --initial-config, not both.")
 
-    # structlog imports rich if it can, for tracebacks that we do not draw. That is 3 MiB.
-    sys.modules.setdefault("rich", None)  # type: ignore[arg-type]
+    footprint.leave_out_rich()
     import structlog
 
     from ipamgc.telemetry import logs

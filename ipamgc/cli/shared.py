@@ -1,23 +1,19 @@
 """Options that the commands have in common. It must import quickly."""
 
-import atexit
-import gc
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar, cast
 
 import click
 
+from ipamgc import footprint
 from ipamgc.cli.exits import COULD_NOT as COULD_NOT
 from ipamgc.cli.exits import FINDINGS as FINDINGS
 from ipamgc.cli.exits import INTERRUPTED as INTERRUPTED
 from ipamgc.cli.exits import plain_errors as plain_errors
 from ipamgc.core.times import parse_duration
 from ipamgc.errors import SetupError
-from ipamgc.kube.slim_import import import_libraries
 from ipamgc.kube.target import Target
-
-_OBJECTS_BETWEEN_COLLECTIONS = 5000
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -62,10 +58,7 @@ def cluster_options(command: F, *, several: bool = False) -> F:
         )
         if calico_config and len(targets) > 1:
             raise click.UsageError("--calico-config is for one cluster: give --context once.")
-        # What imports make stays to the end, and Python's collector would search it often.
-        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-        atexit.register(gc.freeze)
-        import_libraries()
+        footprint.apply()
         if several:
             return command(targets=targets, **options)
         if len(targets) > 1:

@@ -1,6 +1,5 @@
 """kubernetes-asyncio's transport, over connections that trust and travel as kubectl's do."""
 
-import asyncio.sslproto
 import ssl
 from collections.abc import Mapping
 from contextlib import suppress
@@ -61,8 +60,6 @@ def _exempts(rule: str, host: str, port: int | None) -> bool:
 
 
 _READ_BUFFER_BYTES = 64 << 10
-# asyncio gives each TLS connection a buffer of 256 KiB, and most of ours are idle watches.
-asyncio.sslproto.SSLProtocol.max_size = _READ_BUFFER_BYTES
 
 
 class Transport(RESTClientObject):

@@ -1,7 +1,6 @@
 """The controller's process: its signals, its listeners, and the checks before it starts."""
 
 import asyncio
-import gc
 import os
 import signal
 from contextlib import AsyncExitStack
@@ -9,14 +8,15 @@ from typing import Any
 
 import structlog
 
-from ipamgc import __version__, config
+from ipamgc import __version__, config, footprint
 from ipamgc.datastore.connect import open_datastore
 from ipamgc.datastore.protocol import Datastore
 from ipamgc.errors import RequestError, SetupError
 from ipamgc.kube.client import Client
 from ipamgc.kube.resources import ACCESS_REVIEWS, CONFIGS, LEASES, Resource
 from ipamgc.operator.controller import LEASE_NAME, Controller, Options
-from ipamgc.operator.endpoints import debug_routes, public_routes
+from ipamgc.operator.debug import debug_routes
+from ipamgc.operator.endpoints import public_routes
 from ipamgc.operator.listener import serve
 from ipamgc.timing import Backoff, for_each
 
@@ -102,8 +102,7 @@ async def run(options: Options) -> None:
             return
         store = check.result()
         log.info("starting", version=__version__, identity=controller.identity)
-        # The imports are most of our objects, and Python's collector need never visit them again.
-        gc.freeze()
+        footprint.imports_done()
         controller.start(store)
         try:
             await stopping

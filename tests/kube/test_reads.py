@@ -209,7 +209,9 @@ async def test_an_exec_plugin_runs_again_before_its_token_expires(lab, proxy, tm
 
 def test_the_generated_models_are_not_imported_but_still_work():
     script = """
-import sys, ipamgc.cli.main, ipamgc.kube.errors, ipamgc.operator.main
+import sys, ipamgc.cli.main, ipamgc.footprint
+ipamgc.footprint.apply()
+import ipamgc.operator.main
 assert "kubernetes_asyncio.client.models.v1_pod" not in sys.modules
 from kubernetes_asyncio import client
 assert client.V1Pod(kind="Pod").kind == "Pod" and client.CoreV1Api and client.models.V1Node

@@ -1,10 +1,7 @@
-"""Import kubernetes-asyncio's transport without its generated APIs and models.
+"""Every patch that we make to the whole process, to save memory or time."""
 
-Its packages import every model up front, which takes more memory than our cache of 100,000 pods.
-Here each package's __init__ runs only if someone asks for a name that needs it, so other users
-of the library in this process see no difference.
-"""
-
+import atexit
+import gc
 import importlib
 import importlib.util
 import os
@@ -22,23 +19,45 @@ _HOMES = {
 }
 
 
-def defer_generated_code() -> None:
-    if _ROOT not in sys.modules:
-        _defer(_ROOT)
-        _defer(f"{_ROOT}.client", has_homes=True)
-        _defer(f"{_ROOT}.client.models")
-
-
-def import_libraries() -> None:
-    """For our own commands. It leaves out 5 MiB more that they load and we never use."""
-    if f"{_ROOT}.config" in sys.modules:
+def apply() -> None:
+    """Call it before anything imports aiohttp, kubernetes-asyncio or kopf."""
+    if _ROOT in sys.modules:
         return
-    # aiohttp reads the system's CAs for its default TLS settings. Our connections bring their own.
+    # What imports make stays to the end, and Python's collector would search it often.
+    gc.set_threshold(5000)
+    atexit.register(gc.freeze)
+    # asyncio gives each TLS connection a buffer of 256 KiB, and most of ours are idle watches.
+    importlib.import_module("asyncio.sslproto").SSLProtocol.max_size = 64 << 10
+    _import_aiohttp()
+    _import_kubernetes()
+
+
+def leave_out_rich() -> None:
+    """structlog imports rich if it can, for tracebacks that the controller does not draw."""
+    sys.modules.setdefault("rich", None)  # type: ignore[arg-type]
+
+
+def imports_done() -> None:
+    """The imports are most of our objects, and Python's collector need never visit them again."""
+    gc.freeze()
+
+
+def _import_aiohttp() -> None:
+    """It reads the system's CAs for its default TLS settings. Our connections bring their own."""
     bundle = os.environ.get(_CA_BUNDLE)
     os.environ[_CA_BUNDLE] = os.devnull
     importlib.import_module("aiohttp")
     os.environ.pop(_CA_BUNDLE) if bundle is None else os.environ.update({_CA_BUNDLE: bundle})
 
+
+def _import_kubernetes() -> None:
+    """Its packages import every generated API and model up front, and we use none."""
+    # A container's user may have no home, and the library cannot be imported without one.
+    if os.path.expanduser("~") == "~":
+        os.environ["HOME"] = "/"
+    _defer(_ROOT)
+    _defer(f"{_ROOT}.client", has_homes=True)
+    _defer(f"{_ROOT}.client.models")
     # The kubeconfig loader needs urllib3 only for a password, and ApiClient only to return one.
     if "urllib3" not in sys.modules:
         _defer("urllib3")
