@@ -3,24 +3,32 @@
 import asyncio
 import re
 from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import suppress
+from datetime import datetime
 from functools import partial
 from typing import Any
 
 import msgspec
 
-from ipamgc.core.model import Node, ObjectKind, Pod
+from ipamgc.core.model import Heartbeat, Installation, Node, ObjectKind, Pod
 from ipamgc.datastore.decoders.codecs import CODECS, FROM_PROTOBUF
 from ipamgc.datastore.protocol import OPTIONAL_KINDS, Feed, Stored
 from ipamgc.errors import ApiError
 from ipamgc.kube.client import Client
 from ipamgc.kube.lists import Listing, Sink, list_all, pages
 from ipamgc.kube.reflector import Reflector
-from ipamgc.kube.resources import Resource
+from ipamgc.kube.resources import LEASES, Resource
 
 VMS = Resource("kubevirt.io", "v1", "virtualmachines", "VirtualMachine", namespaced=True)
 VMIS = Resource(
     "kubevirt.io", "v1", "virtualmachineinstances", "VirtualMachineInstance", namespaced=True
 )
+_INSTALLATIONS = Resource("operator.tigera.io", "v1", "installations", "Installation")
+_DAEMON_SETS = Resource("apps", "v1", "daemonsets", "DaemonSet", namespaced=True)
+_SERVICE_CIDRS = [
+    Resource("networking.k8s.io", version, "servicecidrs", "ServiceCIDR")
+    for version in ("v1", "v1beta1")
+]
 OBJECT_NAME = re.compile(r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?")
 _READ_SINGLY = (
     ObjectKind.POD,
@@ -39,6 +47,45 @@ class ApiObjects:
         self._client, self._resources = client, resources
         self._pods_version = ""
         self.kinds = list(resources)
+        self.installation = Installation()
+
+    @property
+    def host_local(self) -> bool:
+        return self.installation.host_local
+
+    async def read_installation(self, *, again: bool = False) -> None:
+        """A cluster does not leave Calico's IPAM while it runs, so that is asked only once."""
+        host_local = (self.host_local or not again) and await self._declares_host_local()
+        self.installation = Installation(host_local, await self._service_cidrs())
+
+    async def _declares_host_local(self) -> bool:
+        async def spec(resource: Resource, key: str) -> Any:
+            try:
+                return ((await self._client.get(resource, key)) or {}).get("spec") or {}
+            except ApiError:
+                return {}
+
+        cni = (await spec(_INSTALLATIONS, "default")).get("cni") or {}
+        if (cni.get("ipam") or {}).get("type") == "HostLocal":
+            return True
+        template = (await spec(_DAEMON_SETS, "kube-system/calico-node")).get("template") or {}
+        return any(
+            variable.get("name") == "USE_POD_CIDR" and variable.get("value", "").lower() == "true"
+            for container in template.get("spec", {}).get("containers", ())
+            for variable in container.get("env", ())
+        )
+
+    async def _service_cidrs(self) -> tuple[str, ...]:
+        for resource in _SERVICE_CIDRS:
+            try:
+                listed = await self._client.json("list", resource.collection())
+            except ApiError as error:
+                if error.code == 404:
+                    continue
+                return self.installation.service_cidrs if error.is_transient else ()
+            specs = (item.get("spec") or {} for item in listed.get("items") or ())
+            return tuple(sorted({cidr for spec in specs for cidr in spec.get("cidrs") or ()}))
+        return ()
 
     @property
     def needs(self) -> list[tuple[str, Resource]]:
@@ -105,7 +152,16 @@ class ApiObjects:
         return None if body is None else self._stored(kind, body)
 
     def _stored(self, kind: ObjectKind, body: dict[str, Any]) -> Stored:
-        return Stored(kind, CODECS[kind].from_body(body))
+        version = body["metadata"].get("resourceVersion")
+        return Stored(kind, CODECS[kind].from_body(body), revision=version)
+
+    async def heartbeat(self, node: str) -> Heartbeat | None:
+        lease = await self._client.get(LEASES, f"kube-node-lease/{node}")
+        spec = (lease or {}).get("spec") or {}
+        with suppress(ValueError):
+            renewed = datetime.fromisoformat(spec.get("renewTime") or "")
+            return Heartbeat(renewed.timestamp(), spec.get("leaseDurationSeconds") or 0)
+        return None
 
     async def vm_is_gone(self, name: str) -> bool:
         """False too when KubeVirt is not installed or not ours to read."""

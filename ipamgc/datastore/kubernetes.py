@@ -3,22 +3,21 @@
 import base64
 import hashlib
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ipamgc.core.addresses import block_name
+from ipamgc.core.addresses import Address, block_name
 from ipamgc.core.edits import Spec
 from ipamgc.core.model import ClusterInfo, ObjectKind
 from ipamgc.datastore.api_objects import OBJECT_NAME, ApiObjects
 from ipamgc.datastore.decoders import codecs
+from ipamgc.datastore.decoders.metadata import CALICO
 from ipamgc.datastore.protocol import BeforeSend, Stored
 from ipamgc.errors import ApiError, ConflictError, GoneError, SetupError
 from ipamgc.kube.client import Body, Client
 from ipamgc.kube.resources import NAMESPACES, NODES, PODS, Resource
-
-_INSTALLATIONS = Resource("operator.tigera.io", "v1", "installations", "Installation")
-_DAEMON_SETS = Resource("apps", "v1", "daemonsets", "DaemonSet", namespaced=True)
 
 
 @dataclass(frozen=True)
@@ -31,6 +30,10 @@ class CalicoApi:
 
     def _resource(self, kind: str, plural: str = "") -> Resource:
         return Resource(self.group, self.version, plural or f"{kind.lower()}s", kind)
+
+    @property
+    def controllers_config(self) -> Resource:
+        return self._resource("KubeControllersConfiguration")
 
     @cached_property
     def resources(self) -> dict[ObjectKind, Resource]:
@@ -93,47 +96,27 @@ async def discover(client: Client) -> CalicoApi:
     return CalicoApi(api.group, api.version, api.ipam_config_kind, optional - served)
 
 
-async def declares_host_local(client: Client) -> bool:
-    """Whether Calico's installation says so. These objects may be absent or closed to us."""
-
-    async def spec(resource: Resource, key: str) -> Any:
-        try:
-            return ((await client.get(resource, key)) or {}).get("spec") or {}
-        except ApiError:
-            return {}
-
-    cni = (await spec(_INSTALLATIONS, "default")).get("cni") or {}
-    if (cni.get("ipam") or {}).get("type") == "HostLocal":
-        return True
-    template = (await spec(_DAEMON_SETS, "kube-system/calico-node")).get("template") or {}
-    return any(
-        variable.get("name") == "USE_POD_CIDR" and variable.get("value", "").lower() == "true"
-        for container in template.get("spec", {}).get("containers", ())
-        for variable in container.get("env", ())
-    )
-
-
 _LONGEST_NAME = 253
 
 
 class KubernetesDatastore(ApiObjects):
     problem = ""
 
-    def __init__(self, client: Client, api: CalicoApi, *, host_local: bool = False) -> None:
+    def __init__(self, client: Client, api: CalicoApi) -> None:
         super().__init__(client, api.resources)
         self._api = api
         self.name = api.group
-        self.host_local = host_local
 
     @classmethod
     async def discover(cls, client: Client) -> "KubernetesDatastore":
-        api = await discover(client)
-        return cls(client, api, host_local=await declares_host_local(client))
+        store = cls(client, await discover(client))
+        await store.read_installation()
+        return store
 
     async def look_again(self) -> "KubernetesDatastore":
         if await discover(self._client) != self._api:
             return await self.discover(self._client)
-        self.host_local = self.host_local and await declares_host_local(self._client)
+        await self.read_installation(again=True)
         return self
 
     async def get(self, kind: ObjectKind, name: str) -> Stored | None:
@@ -147,6 +130,13 @@ class KubernetesDatastore(ApiObjects):
             return stored
         uid = body["metadata"].get("uid", "")
         return Stored(kind, stored.record, body.get("spec") or {}, uid, body, _last_writer(body))
+
+    async def controllers_config(self) -> Spec | None:
+        body = await self._client.get_if_served(self._api.controllers_config, "default")
+        return None if body is None else body.get("spec") or {}
+
+    def stray_endpoints(self) -> Mapping[str, tuple[Address, ...]]:
+        return {}  # Here an endpoint is a part of its pod.
 
     def handle_name(self, handle_id: str) -> str:
         return handle_id.lower()
@@ -184,6 +174,14 @@ class KubernetesDatastore(ApiObjects):
         path, metadata = self._path(stored), stored.revision["metadata"]
         preconditions = {key: metadata[key] for key in ("uid", "resourceVersion")}
         await self._send("delete", path, {"preconditions": preconditions}, before_send)
+
+    async def forget_sandbox(self, pod: Stored, before_send: BeforeSend) -> None:
+        path = f"{PODS.path(pod.record.name)}/status"
+        if not pod.revision:
+            raise ApiError(f"{path} came without a resourceVersion", code=422)
+        blank = {f"{CALICO}podIP": "", f"{CALICO}podIPs": ""}
+        patch = {"metadata": {"resourceVersion": pod.revision, "annotations": blank}}
+        await self._send("patch", path, patch, before_send)
 
     def _path(self, stored: Stored) -> str:
         path = self._resources[stored.kind].path(stored.record.name)

@@ -5,11 +5,12 @@ on the read that it rests on, and raises ConflictError if that is out of date.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, Protocol
 
+from ipamgc.core.addresses import Address
 from ipamgc.core.edits import Spec
-from ipamgc.core.model import ObjectKind, Pod
+from ipamgc.core.model import Heartbeat, Installation, ObjectKind, Pod
 from ipamgc.errors import RequestError
 from ipamgc.kube.lists import Sink
 from ipamgc.kube.resources import Resource
@@ -75,6 +76,10 @@ class Datastore(Protocol):
         """Calico's installation says that pods get their addresses elsewhere."""
 
     @property
+    def installation(self) -> Installation:
+        """As of the last `look_again`."""
+
+    @property
     def problem(self) -> str:
         """Why its IPAM may not be judged by this cluster's pods, if there is a reason."""
 
@@ -104,6 +109,15 @@ class Datastore(Protocol):
     async def vm_is_gone(self, name: str) -> bool:
         """True only when both the VM and the VMI are proven absent."""
 
+    async def heartbeat(self, node: str) -> Heartbeat | None:
+        """A fresh read of the node's Lease. None if it is absent or was never renewed."""
+
+    async def controllers_config(self) -> Spec | None:
+        """The spec of KubeControllersConfiguration default, if there is one."""
+
+    def stray_endpoints(self) -> Mapping[str, tuple[Address, ...]]:
+        """By namespace/name, the addresses of WorkloadEndpoints whose pod is not on their node."""
+
     def handle_name(self, handle_id: str) -> str: ...
 
     def affinity_name(self, node: str, cidr: str) -> str: ...
@@ -115,3 +129,6 @@ class Datastore(Protocol):
     async def update(self, stored: Stored, spec: Spec, before_send: BeforeSend) -> Stored: ...
 
     async def delete(self, stored: Stored, before_send: BeforeSend) -> None: ...
+
+    async def forget_sandbox(self, pod: Stored, before_send: BeforeSend) -> None:
+        """Clear Calico's record of the pod's addresses, as the CNI's DEL would have."""

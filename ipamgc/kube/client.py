@@ -217,6 +217,15 @@ class Client:
             raise ApiError(f"get {resource.path(key)}: the reply is not that {resource.kind}")
         return body
 
+    async def get_if_served(self, resource: Resource, key: str) -> Body | None:
+        """None also where the resource's CRD is not installed."""
+        try:
+            return await self.get(resource, key)
+        except ApiError as error:
+            if error.code == 404:
+                return None
+            raise
+
     async def served(self, resource: Resource) -> set[str]:
         """The plurals that the resource's group and version serve."""
         try:
@@ -248,9 +257,4 @@ async def _read(response: aiohttp.ClientResponse) -> bytes:
 
 async def read_config(client: Client) -> Body | None:
     """The IPAMGCConfig. None where there is none, or its CRD is not installed."""
-    try:
-        return await retry(lambda: client.get(CONFIGS, config.NAME))
-    except ApiError as error:
-        if error.code == 404:
-            return None
-        raise
+    return await retry(lambda: client.get_if_served(CONFIGS, config.NAME))

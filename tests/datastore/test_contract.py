@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from ipamgc.cache.cache import Cache
 from ipamgc.core.addresses import parse_address
-from ipamgc.core.model import ObjectKind
+from ipamgc.core.model import Heartbeat, Installation, ObjectKind
 from ipamgc.datastore.connect import open_datastore
 from ipamgc.datastore.decoders.codecs import CODECS
 from ipamgc.errors import ConflictError, GateShutError, GoneError
@@ -212,3 +212,53 @@ async def test_the_contract(subject):
         await writes_are_conditional(store, AFFINITY, name, claim, {"state": "confirmed"})
 
         await feeds_are_current_when_they_say_so(found)
+
+
+@pytest.fixture(params=[crds.DEFAULT, ETCD])
+def real(request, control_plane, monkeypatch):
+    """The lab, and what opens its datastore."""
+
+    @asynccontextmanager
+    async def opened():
+        target = Target(control_plane.kubeconfig)
+        async with Client.connect(target) as client, open_datastore(client) as store:
+            yield store
+
+    control_plane.reset(request.param)
+    for name, value in control_plane.calico_variables.items():
+        monkeypatch.setenv(name, value)
+    control_plane.plant(World())
+    return control_plane, opened
+
+
+async def test_what_is_read_and_never_watched(real):
+    lab, opened = real
+    lease = {"kind": "Lease", "metadata": {"name": "beats", "namespace": "kube-node-lease"}}
+    lab.api.delete("Lease", "kube-node-lease/beats")
+    async with opened() as store:
+        assert store.installation == Installation(False, ("192.0.2.0/24",))
+        assert (await store.heartbeat("beats"), await store.controllers_config()) == (None, None)
+        lab.api.add(lease)
+        assert await store.heartbeat("beats") is None
+        renewal = {"renewTime": "2001-09-09T01:46:40.250000Z", "leaseDurationSeconds": 40}
+        lab.api.patch("Lease", "kube-node-lease/beats", {"spec": renewal})
+        assert await store.heartbeat("beats") == Heartbeat(10**9 + 0.25, 40)
+        spec = {"controllers": {"node": {"leakGracePeriod": "0s"}}}
+        lab.plant([world.calico("KubeControllersConfiguration", "default", **spec)])
+        assert (await store.controllers_config()).items() >= spec.items()
+
+
+async def test_a_sandbox_is_forgotten_only_as_it_was_read(real):
+    lab, opened = real
+    first, second = (world.cni_annotations([f"10.0.0.{n}"], world.sandbox(str(n))) for n in (1, 2))
+    lab.api.add(world.pod("shop/lost", "n1", annotations=first))
+    async with opened() as store:
+        read = await store.get(POD, "shop/lost")
+        lab.api.patch("Pod", "shop/lost", {"metadata": {"annotations": second}}, "status")
+        with pytest.raises(ConflictError):
+            await store.forget_sandbox(read, lambda: None)
+        read = await store.get(POD, "shop/lost")
+        assert read.record.claims == (parse_address("10.0.0.2"),)
+        await store.forget_sandbox(read, lambda: None)
+        after = (await store.get(POD, "shop/lost")).record
+        assert (after.claims, after.sandbox) == ((), world.sandbox("2"))

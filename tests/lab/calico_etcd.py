@@ -200,7 +200,7 @@ class EtcdApi(Api):
         if kind == "Pod" and body and (node := body["spec"].get("nodeName")):
             for _, text, _ in self._etcd.under(_endpoint_of(key, node, {})[0], only=True):
                 spec = json.loads(text)["spec"]
-                ips = [cidr.partition("/")[0] for cidr in spec["ipNetworks"]]
+                ips = [cidr.partition("/")[0] for cidr in spec.get("ipNetworks", ())]
                 annotations = body["metadata"].setdefault("annotations", {})
                 annotations |= world.cni_annotations(ips, spec["containerID"])
         return body

@@ -11,6 +11,7 @@ _IPAM = "/calico/ipam/v2/"
 _RESOURCES = "/calico/resources/v3/projectcalico.org/"
 _CONFIG = f"{_IPAM}config"
 NODES = f"{_RESOURCES}nodes/"
+CONTROLLERS_CONFIG = f"{_RESOURCES}kubecontrollersconfigurations/default"
 ENDPOINTS = f"{_RESOURCES}workloadendpoints/"
 _PREFIXES = {
     ObjectKind.INFO: f"{_RESOURCES}clusterinformations/",

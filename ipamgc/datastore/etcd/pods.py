@@ -185,7 +185,7 @@ def merged(pod: Pod, endpoints: Iterable[Endpoint], hosts: Hosts) -> Pod:
         problem = "its WorkloadEndpoint will not decode"
     sandboxes = {endpoint.sandbox for endpoint in own}
     claims = pod.claims if pod.claims == annotated else tuple(sorted({*pod.claims, *annotated}))
-    stale_status = bool(pod.sandbox_down and pod.reported and not own)
+    stale_status = bool(pod.sandbox_down and pod.reported and not annotated)
     lost_at = pod.sandbox_lost_at if claims else None
     return replace(
         pod,

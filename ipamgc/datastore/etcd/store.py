@@ -1,15 +1,15 @@
 """Calico's etcd datastore, shown to the rest of the product as if it were the Kubernetes one."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
 import msgspec
 
+from ipamgc.core.addresses import Address
 from ipamgc.core.edits import Spec
-from ipamgc.core.model import ObjectKind, Pod
-from ipamgc.datastore import kubernetes
+from ipamgc.core.model import Heartbeat, Installation, ObjectKind, Pod
 from ipamgc.datastore.etcd import keys, objects, workloads
 from ipamgc.datastore.etcd.follower import Follower, list_all, pages
 from ipamgc.datastore.etcd.gateway import Gateway
@@ -18,6 +18,7 @@ from ipamgc.datastore.etcd.options import EtcdOptions
 from ipamgc.datastore.etcd.wire import Entry
 from ipamgc.datastore.etcd.workloads import HostSource, JoinedFeed, Workloads
 from ipamgc.datastore.protocol import BeforeSend, Feed, Stored
+from ipamgc.errors import GoneError
 from ipamgc.kube.client import Client
 from ipamgc.kube.lists import Sink
 from ipamgc.kube.resources import Resource
@@ -31,7 +32,6 @@ class EtcdDatastore:
     kinds = tuple(ObjectKind)
 
     def __init__(self, client: Client, gateway: Gateway) -> None:
-        self.host_local = False
         self._client, self._gateway = client, gateway
         self._source = HostSource(gateway)
         self._hosts = self._source.hosts
@@ -46,7 +46,7 @@ class EtcdDatastore:
             store = cls(client, gateway)
             await retry(store.look_again)
             await store._source.refresh()
-            store.host_local = await kubernetes.declares_host_local(client)
+            await store._workloads.read_installation()
             yield store
 
     @property
@@ -56,12 +56,20 @@ class EtcdDatastore:
         return self._workloads.problem if has_info else workloads.NO_CALICO
 
     @property
+    def host_local(self) -> bool:
+        return self.installation.host_local
+
+    @property
+    def installation(self) -> Installation:
+        return self._workloads.installation
+
+    @property
     def needs(self) -> list[tuple[str, Resource]]:
         return self._workloads.needs
 
     async def look_again(self) -> "EtcdDatastore":
         self._had_info = await self.get(ObjectKind.INFO, "default") is not None
-        self.host_local = self.host_local and await kubernetes.declares_host_local(self._client)
+        await self._workloads.read_installation(again=True)
         return self
 
     def feed(self, kind: ObjectKind, sink: Sink[Any], health_changed: asyncio.Event) -> Feed:
@@ -122,6 +130,28 @@ class EtcdDatastore:
 
     async def vm_is_gone(self, name: str) -> bool:
         return await self._workloads.vm_is_gone(name)
+
+    async def heartbeat(self, node: str) -> Heartbeat | None:
+        return await self._workloads.heartbeat(node)
+
+    async def controllers_config(self) -> Spec | None:
+        entry = await self._gateway.get(keys.CONTROLLERS_CONFIG)
+        value = objects.read_value(ObjectKind.INFO, entry) if entry else None
+        return None if value is None else value.get("spec") or {}
+
+    def stray_endpoints(self) -> Mapping[str, tuple[Address, ...]]:
+        return self._workloads.strays
+
+    async def forget_sandbox(self, pod: Stored, before_send: BeforeSend) -> None:
+        """Felix ignores an endpoint with no address, and the CNI's next ADD fills it again."""
+        for key, revision in pod.revision:
+            entry = await self._gateway.get(key)
+            if not (value := entry and objects.read_value(ObjectKind.POD, entry)):
+                raise GoneError(f"{key} has been deleted")
+            # Calico refuses a NAT for an address that the endpoint lacks.
+            for field in ("ipNetworks", "ipNATs"):
+                value["spec"].pop(field, None)
+            await self._gateway.write(key, msgspec.json.encode(value), revision, before_send)
 
     def handle_name(self, handle_id: str) -> str:
         return objects.stored_handle_id(handle_id, self._hosts)

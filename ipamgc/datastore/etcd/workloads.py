@@ -8,6 +8,7 @@ from typing import Any, NoReturn, cast
 
 from msgspec.structs import replace
 
+from ipamgc.core.addresses import Address
 from ipamgc.core.model import Node, ObjectKind, Pod
 from ipamgc.datastore.api_objects import ApiObjects
 from ipamgc.datastore.decoders.codecs import POD_WITHOUT_ENDPOINT
@@ -139,6 +140,7 @@ class Workloads(ApiObjects):
     def __init__(self, client: Client, gateway: Gateway, source: HostSource) -> None:
         super().__init__(client, _RESOURCES)
         self._gateway, self._source, self._hosts = gateway, source, source.hosts
+        self.strays: dict[str, tuple[Address, ...]] = {}
         self._node_join: NodeJoin | None = None
         self._pods_problem: Callable[[], str] = lambda: ""
 
@@ -231,7 +233,7 @@ class Workloads(ApiObjects):
         found: list[Pod] = []
 
         async def add(pod: Pod) -> None:
-            found.append(await self._fresh_pod(pod))
+            found.append((await self._fresh_pod(pod)).record)
 
         await for_each(await super().pods_on(node), add)
         return found
@@ -242,17 +244,19 @@ class Workloads(ApiObjects):
             node = await self._fresh_node(name, stored.record if stored else None)
             return Stored(kind, node) if node else None
         if kind is ObjectKind.POD and stored:
-            return Stored(kind, await self._fresh_pod(stored.record))
+            return await self._fresh_pod(stored.record)
         return stored
 
-    async def _fresh_pod(self, pod: Pod) -> Pod:
-        hosts, endpoints = self._hosts, []
+    async def _fresh_pod(self, pod: Pod) -> Stored:
+        hosts, endpoints, revisions = self._hosts, [], []
         for host in hosts.names_of(pod.node) if pod.node else ():
             for entry in (await self._gateway.range(keys.endpoints_of(pod.name, host))).kvs:
                 # The prefix of pod "a" is also that of pod "a-b", whose dash is doubled.
                 if (key := keys.endpoint_key(entry.key)) and key.pod == pod.name:
-                    endpoints.append(decode_endpoint(host, entry.value))
-        return pods.merged(pod, endpoints, hosts)
+                    endpoints.append(endpoint := decode_endpoint(host, entry.value))
+                    if endpoint.addresses:
+                        revisions.append((entry.key, entry.mod_revision))
+        return Stored(ObjectKind.POD, pods.merged(pod, endpoints, hosts), revision=revisions)
 
     async def _fresh_node(self, name: str, node: Node | None) -> Node | None:
         """Blocks are read with the names that we know. So if one of those is out of date, the node
