@@ -100,8 +100,8 @@ async def test_any_sequence_of_changes_gives_the_cache_built_from_scratch(
     seed, collide, monkeypatch
 ):
     if collide:
-        for table in ("pods", "handles", "blocks"):
-            digest = f"ipamgc.cache.packed.{table}.digest"
+        for table in ("pods", "blocks"):
+            digest = f"ipamgc.cache.{table}.digest"
             monkeypatch.setattr(digest, lambda text: sum(text.encode()) % 3)
     chance, changes, live = random.Random(seed), Changes(Mock()), {}
     cache = changes.cache
