@@ -12,14 +12,17 @@ import structlog
 from ipamgc import config
 from ipamgc.errors import ApiError
 from ipamgc.kube.client import Body, Client
-from ipamgc.kube.resources import CONFIGS, Resource
+from ipamgc.kube.resources import CONFIGS, LEASES, Resource
 from ipamgc.operator.tasks import wait_and_clear
 from ipamgc.timing import Backoff, monotonic
 
+LEASE_NAME = "ipamgc"
 CONFIG_MAPS = Resource("", "v1", "configmaps", "ConfigMap", namespaced=True)
+# Annotations: digests of the ConfigMap that was last applied, and of the spec in it.
 APPLIED = f"{config.GROUP}/applied-values"
-# The API server takes a writer's name from its User-Agent.
-_OUR_FIELD_MANAGER = "ipamgc"
+APPLIED_SPEC = f"{config.GROUP}/applied-spec"
+# Field managers. We write as the second when we stop writes for a person who deleted the resource.
+_US, _STOPPER = "ipamgc", "ipamgc-stop"
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class ManagedValues:
     revision: str
     # Differs after each upgrade or rollback, and for nothing else.
     stamp: str
+    created_at: str
     written_at: str
 
     @classmethod
@@ -39,39 +43,44 @@ class ManagedValues:
             spec = config.parse_spec(json.loads(data["spec"]))
         except (ValueError, RecursionError) as error:
             raise config.InvalidConfigError(f"its spec is not JSON: {error}") from None
-        identity = json.dumps([metadata.get("uid"), data], sort_keys=True)
         return cls(
             spec=spec.model_dump(by_alias=True, exclude_unset=True),
             revision=data.get("revision", ""),
-            stamp=hashlib.sha256(identity.encode()).hexdigest()[:16],
-            written_at=max(
-                (m.get("time", "") for m in metadata.get("managedFields", ())), default=""
-            ),
+            stamp=_digest([metadata.get("uid"), data]),
+            created_at=metadata["creationTimestamp"],
+            written_at=max((at for _, at in _writers(config_map)), default=""),
         )
 
-    def is_applied_to(self, body: Body) -> bool:
-        return _annotations(body).get(APPLIED) == self.stamp
-
-    def is_older_than_stop_in(self, body: Body) -> bool:
-        """Whether someone turned dry-run on after these values came, by the server's clock."""
-        return (
-            APPLIED in _annotations(body)
-            and body["spec"].get("dryRun") is True
-            and any(
-                entry.get("manager") != _OUR_FIELD_MANAGER
-                and "f:dryRun" in entry.get("fieldsV1", {}).get("f:spec", ())
-                and entry.get("time", "") >= self.written_at
-                for entry in body["metadata"].get("managedFields", ())
-            )
+    def keeps_stop_in(self, body: Body, *, just_edited: bool) -> bool:
+        """A stop holds until the chart's config changes after it."""
+        if body.get("spec", {}).get("dryRun") is not True:
+            return False
+        annotations, stoppers = _annotations(body), _writers(body, of="dryRun")
+        if APPLIED_SPEC not in annotations:
+            # kubectl replace drops annotations. Only a seed of our own is surely no stop.
+            return APPLIED in annotations or {writer for writer, _ in stoppers} != {_US}
+        if annotations[APPLIED_SPEC] == _digest(self.spec):
+            return True
+        return just_edited and any(
+            at >= self.written_at for writer, at in stoppers if writer != _US
         )
 
-    def applied_to(self, body: Body, *, keep_stopped: bool) -> Body:
-        annotations = {**_annotations(body), APPLIED: self.stamp}
-        return {
-            **body,
-            "metadata": {**body["metadata"], "annotations": annotations},
-            "spec": {**self.spec, "dryRun": True} if keep_stopped else self.spec,
-        }
+    def applied_to(self, body: Body, spec: dict[str, Any]) -> Body:
+        record = {**_annotations(body), APPLIED: self.stamp, APPLIED_SPEC: _digest(self.spec)}
+        return {**body, "metadata": {**body["metadata"], "annotations": record}, "spec": spec}
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _writers(body: Body, *, of: str = "") -> list[tuple[str, str]]:
+    """Who owns any field, or this one of the spec, and when each wrote, by the server's clock."""
+    return [
+        (entry.get("manager", ""), entry.get("time", ""))
+        for entry in body["metadata"].get("managedFields", ())
+        if not of or f"f:{of}" in entry.get("fieldsV1", {}).get("f:spec", ())
+    ]
 
 
 def _annotations(body: Body | None) -> dict[str, str]:
@@ -95,6 +104,7 @@ _REREAD_SECONDS = 60
 # The ConfigMap is not watched. Each write reads it too, so this delays no stop.
 _MANAGED_REREAD_SECONDS = 5
 _CONFLICT_TRIES = 3
+_STOP = {"dryRun": True}
 
 
 class LiveConfig:
@@ -137,7 +147,7 @@ class LiveConfig:
         if self.problem or not found:
             return ""
         remedy = (
-            "The next upgrade or rollback restores them"
+            "The next upgrade or rollback restores them, but ends a stop only if it changes config"
             if self._config_map
             else "They are used only to create this resource, unless manageConfig is true"
         )
@@ -199,45 +209,67 @@ class LiveConfig:
         if config_map is None:
             raise config.InvalidConfigError("it does not exist")
         self._values = values = ManagedValues.of(config_map)
-        if body is None or values.is_applied_to(body):
-            return body
+        if body is None:
+            return None
+        path = CONFIGS.path(config.NAME)
+        if _annotations(body).get(APPLIED) == values.stamp:
+            recorded = values.applied_to(body, body["spec"])
+            return body if recorded == body else await self._write("update", path, recorded)
         # A spec that we saw beside the former values is older than these, whatever the clock says.
         edited = _identity(body) != _identity(self.body) or bool(self._values_problem)
-        stopped = edited and values.is_older_than_stop_in(body)
-        wanted = values.applied_to(body, keep_stopped=stopped)
-        body = await self._write("update", CONFIGS.path(config.NAME), wanted)
-        log.info("applied the chart's values", revision=values.revision, kept_dry_run=stopped)
-        kept = ", but for dry-run, which was turned on after them" if stopped else ""
+        stop = _STOP if values.keeps_stop_in(body, just_edited=edited) else {}
+        body = await self._write("update", path, values.applied_to(body, values.spec | stop))
+        kept = values.spec.get("dryRun") is False and bool(stop)
+        log.info("applied the chart's values", revision=values.revision, kept_dry_run=kept)
         self.last_applied = (
-            f"Applied the chart's values (revision {values.revision}, {values.stamp}){kept}"
+            f"Applied the chart's values (revision {values.revision}, {values.stamp})"
         )
+        if kept:
+            self.last_applied += ", but dry-run stays on until you end it or their config changes"
         return body
+
+    async def _was_deleted(self) -> bool:
+        """If we never saw the resource, an earlier leader of this installation has made it."""
+        if self._has_existed or not (self._config_map and self._values):
+            return self._has_existed
+        namespace = self._config_map.partition("/")[0]
+        try:
+            lease = await self._client.get(LEASES, f"{namespace}/{LEASE_NAME}")
+        except ApiError as error:
+            if error.code != 403:  # Without leader election, it needs no such permission.
+                raise
+            lease = None
+        if lease is None:
+            return False
+        # The Lease outlives an uninstall.
+        left_over = lease["metadata"]["creationTimestamp"] < self._values.created_at
+        reinstalled = left_over and self._values.revision == "1"
+        return bool(lease["spec"].get("leaseTransitions")) and not reinstalled
 
     async def _create(self) -> None:
         # Deleting the resource must never be a way into enforcement.
-        stopped = {"dryRun": True} if self._has_existed else {}
+        stop = _STOP if await self._was_deleted() else {}
         body: Body = {
             "apiVersion": CONFIGS.api_version,
             "kind": CONFIGS.kind,
             "metadata": {"name": config.NAME},
-            "spec": {"dryRun": True, **self._seed, **stopped},
+            "spec": _STOP | self._seed | stop,
         }
         if self._values:
-            body = self._values.applied_to(body, keep_stopped=self._has_existed)
+            body = self._values.applied_to(body, self._values.spec | stop)
         try:
-            await self._write("create", CONFIGS.collection(), body)
+            await self._write("create", CONFIGS.collection(), body, _STOPPER if stop else _US)
             log.info("created the configuration", spec=body["spec"])
         except ApiError as error:
             if error.code != 409:
                 raise
         await self.reread()
 
-    async def _write(self, verb: str, path: str, body: Body) -> Body:
+    async def _write(self, verb: str, path: str, body: Body, writer: str = _US) -> Body:
         # An older CRD would drop a field such as `namespaces` in silence, and so widen the scope.
+        query = {"fieldValidation": "Strict", "fieldManager": writer}
         try:
-            return await self._client.json(
-                verb, path, body=body, query={"fieldValidation": "Strict"}
-            )
+            return await self._client.json(verb, path, body=body, query=query)
         except ApiError as error:
             if error.code == 400 and "unknown field" in str(error):
                 advice = "upgrade the CRD (ipamgc crd | kubectl apply -f -)"

@@ -8,10 +8,10 @@ import pytest
 from ipamgc.crd import custom_resource_definition
 from ipamgc.kube.client import Client
 from ipamgc.kube.target import Target
-from ipamgc.operator.live_config import LiveConfig
+from ipamgc.operator.live_config import APPLIED_SPEC, LiveConfig
 from tests.lab import proxy as faults
 from tests.lab.processes import eventually
-from tests.lab.product import QUICK
+from tests.lab.product import QUICK, Controller
 from tests.support import leaky_world
 
 KEY = "default/ipamgc-config"
@@ -22,17 +22,18 @@ ENFORCING = {"dryRun": False, "pools": ["blue"]}
 @pytest.fixture
 def release(lab):
     """Does what a Helm install, upgrade or rollback does to the ConfigMap."""
-    exists = []
+
+    def exists():
+        return lab.api.request("GET", PATH, fieldSelector="metadata.name=ipamgc-config")["items"]
 
     def write(spec, revision=1):
         text = spec if isinstance(spec, str) else json.dumps(spec)
         data = {"spec": text, "revision": str(revision)}
         body = {"metadata": {"name": "ipamgc-config"}, "data": data}
-        lab.api.request(*(("PUT", f"{PATH}/ipamgc-config") if exists else ("POST", PATH)), body)
-        exists.append(True)
+        lab.api.request(*(("PUT", f"{PATH}/ipamgc-config") if exists() else ("POST", PATH)), body)
 
     yield write
-    if exists:
+    if exists():
         lab.api.request("DELETE", f"{PATH}/ipamgc-config")
 
 
@@ -67,7 +68,7 @@ async def test_the_values_are_the_whole_spec_after_each_upgrade_and_rollback(lab
     assert (await seen_by(live), live.drift) == ((False, ["blue"]), "")
 
 
-async def test_a_stop_outlives_restarts_and_ends_with_the_next_release(lab, release, replica):
+async def test_a_stop_outlives_restarts_and_ends_with_a_change_of_config(lab, release, replica):
     release(ENFORCING)
     old = await replica()
     lab.configure(dryRun=True)
@@ -75,8 +76,94 @@ async def test_a_stop_outlives_restarts_and_ends_with_the_next_release(lab, rele
     new = await replica()
     assert await seen_by(old) == await seen_by(new) == (True, ["blue"])
     assert "dryRun is true, not false" in new.drift
+    release({"dryRun": False}, revision=2)
+    assert await seen_by(new) == await seen_by(old) == (False, [])
+
+
+def stop_with(*verb, spec={"dryRun": True}):  # noqa: B006
+    head = {"apiVersion": "ipamgc.io/v1alpha1", "kind": "IPAMGCConfig"}
+    text = json.dumps(head | {"metadata": {"name": "default"}, "spec": spec})
+    return lambda lab: lab.run("kubectl", *verb, "--filename=-", input=text)
+
+
+STOPS = {
+    "patch": lambda lab: lab.configure(dryRun=True),
+    "apply": stop_with("apply"),
+    "server-side apply": stop_with("apply", "--server-side", "--force-conflicts"),
+    "replace": stop_with("replace"),
+    "replace with the defaults": stop_with("replace", spec={}),
+    "replace --force": stop_with("replace", "--force"),
+    "delete": lambda lab: lab.api.delete("IPAMGCConfig", "default"),
+}
+
+
+@pytest.mark.parametrize("stop", STOPS)
+async def test_a_stop_of_any_kind_holds_until_the_config_changes(lab, release, replica, stop):
+    release(ENFORCING)
+    live = await replica()
+    STOPS[stop](lab)
+    await live.reread()
+    if live.body is None:
+        await live._create()
+    assert await seen_by(live) == (True, ["blue"])
     release(ENFORCING, revision=2)
-    assert await seen_by(new) == await seen_by(old) == (False, ["blue"])
+    assert await seen_by(live) == (True, ["blue"])
+    assert "dry-run stays on" in live.last_applied
+    # Again, with no replica running, and then a rollback that changes nothing.
+    STOPS["replace"](lab)
+    release(dict(reversed(ENFORCING.items())), revision=3)
+    live = await replica()
+    assert await seen_by(live) == (True, ["blue"])
+    release({"dryRun": False}, revision=4)
+    assert await seen_by(live) == (False, [])
+
+
+async def test_a_person_ends_a_stop_and_an_upgrade_restores_the_rest(lab, release, replica):
+    release(ENFORCING)
+    live = await replica()
+    lab.configure(dryRun=True, pools=["red"])
+    release(ENFORCING, revision=2)
+    assert await seen_by(live) == (True, ["blue"])
+    lab.configure(dryRun=False)
+    release(ENFORCING, revision=3)
+    assert await seen_by(live) == (False, ["blue"])
+
+
+async def test_the_dry_run_of_a_seed_is_no_stop(lab, release, replica):
+    await replica(None)
+    release(ENFORCING, revision=2)
+    assert await seen_by(await replica()) == (False, ["blue"])
+
+
+@pytest.mark.parametrize("revision", [1, 2])
+async def test_a_stop_holds_where_only_the_stamp_was_recorded(lab, release, replica, revision):
+    """As release b3e0c2c leaves the resource, before or after it has seen the upgrade."""
+    release(ENFORCING)
+    await replica()
+    lab.configure(dryRun=True)
+    lab.api.patch("IPAMGCConfig", "default", {"metadata": {"annotations": {APPLIED_SPEC: None}}})
+    release(ENFORCING, revision)
+    live = await replica()
+    assert await seen_by(live) == (True, ["blue"])
+    release({"dryRun": False}, revision=3)
+    assert await seen_by(live) == (False, [])
+
+
+def test_a_deletion_while_no_replica_runs_is_a_stop_too(lab, proxy, release):
+    def dry_run_at_start():
+        with Controller(lab.folder, proxy.kubeconfig, "--managed-config=ipamgc-config") as running:
+            body = eventually(lambda: lab.api.get("IPAMGCConfig", "default"))
+            running.process.terminate()
+            running.process.wait(10)
+        lab.api.delete("IPAMGCConfig", "default")
+        return body["spec"]["dryRun"]
+
+    lab.plant(leaky_world())
+    release(ENFORCING)
+    assert [dry_run_at_start(), dry_run_at_start()] == [False, True]
+    lab.api.request("DELETE", f"{PATH}/ipamgc-config")
+    release(ENFORCING)  # Installed anew, beside the Lease that was left.
+    assert dry_run_at_start() is False
 
 
 async def test_of_a_stop_and_an_upgrade_that_no_replica_saw_the_later_holds(lab, release, replica):
