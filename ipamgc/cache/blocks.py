@@ -21,7 +21,7 @@ from ipamgc.cache.tables import (
     unsqueeze,
 )
 from ipamgc.core.addresses import Span
-from ipamgc.core.capacity import BlockUse
+from ipamgc.core.allocator.cluster import BlockUse
 from ipamgc.core.model import Block, Handle, ObjectKind
 
 if sys.version_info >= (3, 14):

@@ -11,7 +11,7 @@ from ipamgc.cache.namespaces import NamespaceTable
 from ipamgc.cache.pods import PodTable
 from ipamgc.cache.tables import Listener, PlainTable, Table
 from ipamgc.core.addresses import LAST_ADDRESS, Address, Span, SpanSet, block_name, span_of_name
-from ipamgc.core.capacity import BlockUse
+from ipamgc.core.allocator.cluster import BlockUse
 from ipamgc.core.model import (
     NOT_IN_DUMP,
     Affinity,
@@ -19,6 +19,7 @@ from ipamgc.core.model import (
     Claim,
     ClusterInfo,
     Handle,
+    Installation,
     IpamConfig,
     Namespace,
     Node,
@@ -76,6 +77,7 @@ class Cache:
         # VMs are not watched. The rules ask, someone looks them up, and the rules ask again.
         self.vms_gone: dict[str, bool] = {}
         self.vms_asked: set[str] = set()
+        self.installation = Installation()
 
     def table(self, kind: ObjectKind) -> Table[Any]:
         return self._by_kind[kind]

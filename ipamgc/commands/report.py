@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ipamgc.cache.cache import Cache
 from ipamgc.commands.leak_sources import leak_sources
 from ipamgc.core.addresses import IPV6, LAST_ADDRESS, Span, format_address, gaps
-from ipamgc.core.capacity import PoolUse
+from ipamgc.core.allocator import PoolUse
 from ipamgc.core.diagnosis import diagnose
 from ipamgc.core.findings import NO_POOL, REPORTED, Finding, Kind
 from ipamgc.core.shortages import Unanswered

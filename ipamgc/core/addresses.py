@@ -84,9 +84,16 @@ def span_of_cidr(text: str) -> Span | None:
         return None
 
 
+# Go takes what lies in here for IPv4.
+_MAPPED = parse_cidr("::ffff:0:0/96")
+
+
 def parse_go_network(text: str) -> Span | None:
     """An address or a CIDR as Go reads it. Python would also take a netmask or a zone."""
-    return span_of_cidr(text) if re.fullmatch(r"[^/%]+(/[0-9]+)?", text) else None
+    span = span_of_cidr(text) if re.fullmatch(r"[^/%]+(/[0-9]+)?", text) else None
+    if span and _MAPPED.covers(span):
+        return Span(span.first - _MAPPED.first, span.last - _MAPPED.first)
+    return span
 
 
 def block_name(cidr: str) -> str:

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ipamgc.core import sources
-from ipamgc.core.allocator import Reason
-from ipamgc.core.capacity import PoolUse
+from ipamgc.core.allocator import PoolUse, Reason
 from ipamgc.core.findings import REPORTED, Finding, Kind
 from ipamgc.core.words import counted
 

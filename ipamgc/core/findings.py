@@ -29,6 +29,8 @@ class Kind(StrEnum):
     BLOCK_SIZE_MISMATCH = "block-size-mismatch"
     POOL_MISSING = "pool-missing"
     SURPLUS_ADDRESS = "surplus-address"
+    NO_TUNNEL_ADDRESS = "no-tunnel-address"
+    POOL_OVERLAP = "pool-overlap"
     # Routine work for the collector, never shown as a problem.
     COOLING_ADDRESS = "cooling-address"
 

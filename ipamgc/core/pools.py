@@ -50,6 +50,11 @@ def pool_of(pools: Iterable[Pool], span: Span | None) -> Pool | None:
     return min(covering, key=lambda p: (p.retired, not p.allocatable, p.name), default=None)
 
 
+def block_length(pool: Pool) -> int:
+    """Addresses in each of the pool's blocks, which may be more than the pool has."""
+    return 1 << ((128 if pool.span and pool.span.family == 6 else 32) - pool.block_size)
+
+
 def block_span_at(pool: Pool | None, address: Address) -> Span:
     """The block that the pool has, or would make, for this address. With none, Calico's default."""
     step = (pool or Pool("")).addresses_per_block

@@ -1,6 +1,7 @@
 """Calico's selector language, as a pool's nodeSelector and namespaceSelector use it."""
 
-from collections.abc import Callable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -9,8 +10,11 @@ if TYPE_CHECKING:
 
 MAX_NESTING = 64
 MAX_LENGTH = 65_536
+# Past this the allocator's model answers nothing.
+MOST_POOLS = 10_000
 
 Test = Callable[[Mapping[str, str]], bool]
+Needs = tuple[frozenset[str], ...]
 
 # A word is an operator only after a label, so `in` and `has` are good labels too.
 _GRAMMAR = r"""
@@ -46,8 +50,8 @@ class Selector(NamedTuple):
     matches: Test
     # The labels that it looks at.
     keys: frozenset[str] = frozenset()
-    # Set where this one label and value are enough to match.
-    satisfied_by: tuple[str, str] | None = None
+    # It matches only labels that have an entry of each of these sets: "key", or "key=value".
+    needs: Needs = ()
 
 
 class InvalidSelectorError(ValueError):
@@ -61,34 +65,31 @@ class SelectorLimitError(ValueError):
 EVERYTHING = Selector(lambda labels: True)
 
 
-def _on_value(label: str, test: Callable[[str], bool], example: str | None) -> Selector:
+def _on_value(label: str, test: Callable[[str], bool], values: Iterable[str] = ()) -> Selector:
     key = str(label)
-    return Selector(
-        lambda labels: key in labels and test(labels[key]),
-        frozenset({key}),
-        None if example is None else (key, example),
-    )
+    need = frozenset([f"{key}={value}" for value in values] or [key])
+    return Selector(lambda labels: key in labels and test(labels[key]), frozenset({key}), (need,))
 
 
 def _opposite(selector: Selector) -> Selector:
     return Selector(lambda labels: not selector.matches(labels), selector.keys)
 
 
-def _joined(join: Callable[[list[bool]], bool], parts: list[Selector]) -> Selector:
-    return Selector(
-        lambda labels: join([part.matches(labels) for part in parts]),
-        frozenset().union(*(part.keys for part in parts)),
-    )
+def _joined(join: Callable[[list[bool]], bool], parts: list[Selector], needs: Needs) -> Selector:
+    keys = frozenset().union(*(part.keys for part in parts))
+    return Selector(lambda labels: join([part.matches(labels) for part in parts]), keys, needs)
 
 
 class _Builder:
     """The parser calls the method named after each rule that it completes."""
 
     def either(self, parts: list[Selector]) -> Selector:
-        return _joined(any, parts)
+        if not all(part.needs for part in parts):
+            return _joined(any, parts, ())
+        return _joined(any, parts, (frozenset().union(*(part.needs[0] for part in parts)),))
 
     def both(self, parts: list[Selector]) -> Selector:
-        return _joined(all, parts)
+        return _joined(all, parts, tuple(need for part in parts for need in part.needs))
 
     def negation(self, parts: list[Any]) -> Selector:
         operand: Selector = parts.pop()
@@ -98,23 +99,23 @@ class _Builder:
         return EVERYTHING
 
     def has(self, words: list[str]) -> Selector:
-        return _on_value(words[0], lambda value: True, None)
+        return _on_value(words[0], lambda value: True)
 
     def equal(self, words: list[str]) -> Selector:
         values = frozenset(word[1:-1] for word in words[1:])
-        return _on_value(words[0], values.__contains__, min(values, default=None))
+        return _on_value(words[0], values.__contains__, values)
 
     def not_in(self, words: list[str]) -> Selector:
         return _opposite(self.equal(words))
 
     def contains(self, words: list[str]) -> Selector:
-        return _on_value(words[0], lambda value: words[1][1:-1] in value, None)
+        return _on_value(words[0], lambda value: words[1][1:-1] in value)
 
     def starts_with(self, words: list[str]) -> Selector:
-        return _on_value(words[0], lambda value: value.startswith(words[1][1:-1]), None)
+        return _on_value(words[0], lambda value: value.startswith(words[1][1:-1]))
 
     def ends_with(self, words: list[str]) -> Selector:
-        return _on_value(words[0], lambda value: value.endswith(words[1][1:-1]), None)
+        return _on_value(words[0], lambda value: value.endswith(words[1][1:-1]))
 
 
 @cache
@@ -125,7 +126,6 @@ def _parser() -> "Lark":
     return Lark(_GRAMMAR, parser="lalr", transformer=_Builder())
 
 
-@lru_cache(maxsize=1024)
 def parse_selector(text: str) -> Selector:
     """Raise InvalidSelectorError or SelectorLimitError if it cannot be evaluated."""
     if text.strip(" \t") in ("", "all()"):
@@ -147,3 +147,40 @@ def parse_selector(text: str) -> Selector:
         place = (error.pos_in_stream or 0) + 1
         raise InvalidSelectorError(f"it makes no sense from character {place} on") from None
     return selector
+
+
+@lru_cache(maxsize=2 * MOST_POOLS)
+def selector_or_error(text: str) -> Selector | InvalidSelectorError | SelectorLimitError:
+    try:
+        return parse_selector(text)
+    except (InvalidSelectorError, SelectorLimitError) as error:
+        # A copy, without the traceback that would keep the parser's state.
+        return type(error)(*error.args)
+
+
+class SelectorIndex:
+    """Finds which of many selectors match, trying few. Bit N of a mask stands for the Nth."""
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        masks: Counter[Selector] = Counter()
+        # Those that cannot be evaluated, and those that read each label.
+        self.broken = 0
+        self.reading: dict[str, int] = defaultdict(int)
+        for position, selector in enumerate(map(selector_or_error, texts)):
+            if isinstance(selector, Selector):
+                masks[selector] |= 1 << position
+            else:
+                self.broken |= 1 << position
+        demand = Counter(entry for each in masks for need in each.needs for entry in need)
+        self._by_need: dict[str, list[tuple[Test, int]]] = defaultdict(list)
+        for each, mask in masks.items():
+            rarest = min(each.needs, key=lambda need: sum(demand[e] for e in need), default=None)
+            for entry in rarest or [""]:
+                self._by_need[entry].append((each.matches, mask))
+            for key in each.keys:
+                self.reading[key] |= mask
+
+    def matching(self, labels: Mapping[str, str]) -> int:
+        entries = ["", *labels, *map("=".join, labels.items())]
+        candidates = {candidate for entry in entries for candidate in self._by_need.get(entry, ())}
+        return sum(mask for matches, mask in candidates if matches(labels))

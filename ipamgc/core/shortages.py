@@ -1,36 +1,21 @@
-"""Findings from the allocator's model: who is refused, and what is about to run out."""
+"""Findings from the allocator's model: who is refused, and what is wrong or about to run out."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from sys import intern
 from typing import NamedTuple
 
-from ipamgc.core.allocator import Allocator, Answer, Outcome
-from ipamgc.core.allocator.eligibility import selector_or_error
-from ipamgc.core.allocator.stock import block_length
-from ipamgc.core.capacity import PoolUse
+from ipamgc.core.addresses import Span, format_address, span_of_cidr
+from ipamgc.core.allocator import Allocator, Answer, Prospect
 from ipamgc.core.findings import Finding, Kind
 from ipamgc.core.model import Node, Pod, Pool
-from ipamgc.core.pools import Pools
-from ipamgc.core.selectors import InvalidSelectorError
-
-
-def pool_problem(pool: Pool, pools: Iterable[Pool]) -> tuple[str, str] | None:
-    """The reason and detail of its `invalid-pool` finding, if it earns one."""
-    if pool.span is None:
-        return None
-    if block_length(pool) > pool.span.size:
-        return "block-size", f"a block of /{pool.block_size} does not fit in {pool.cidr}"
-    for field, text in (("node", pool.node_selector), ("namespace", pool.namespace_selector)):
-        if isinstance(error := selector_or_error(text), InvalidSelectorError):
-            return "selector", f"its {field}Selector does not parse: {error}"
-    others = (p for p in pools if p.name != pool.name and p.span and p.span.overlaps(pool.span))
-    if other := min(others, key=lambda pool: pool.name, default=None):
-        return "overlap", f"{pool.cidr} overlaps pool {other.name}, {other.cidr}"
-    return None
-
+from ipamgc.core.pools import Pools, block_length
+from ipamgc.core.selectors import MOST_POOLS, InvalidSelectorError, selector_or_error
+from ipamgc.core.words import named
 
 NEAR_LIMIT_PERCENT = 80
 MOSTLY_RESERVED = "IPReservations hold most of it"
+# A new node's calico-node gets this long to take its tunnel addresses.
+STARTING_SECONDS = 120
 
 
 class Unanswered(NamedTuple):
@@ -42,7 +27,7 @@ class Unanswered(NamedTuple):
 
 
 def refusal(answer: Answer, node: str, pod: Pod | None = None) -> Finding | None:
-    if answer.outcome is not Outcome.REFUSED:
+    if answer.outcome is not Prospect.REFUSED:
         return None
     return Finding(
         kind=Kind.CANNOT_ALLOCATE,
@@ -53,56 +38,121 @@ def refusal(answer: Answer, node: str, pod: Pod | None = None) -> Finding | None
         node=node,
         pool=answer.pools[0] if len(answer.pools) == 1 else "",
         pools=answer.pools,
-        detail=answer.detail,
-        fix=answer.fix,
+        detail=intern(answer.detail),
         version=pod.request.uid if pod and pod.request else "",
     )
 
 
-def invalid_pools(pools: Pools) -> Iterator[Finding]:
+def _of_pool(kind: Kind, pool: Pool, reason: str, detail: str) -> Finding:
+    return Finding(kind=kind, reason=reason, name=pool.name, pool=pool.name, detail=detail)
+
+
+def invalid_pools(pools: Pools) -> Iterator[Finding | None]:
+    """None for each good pool, so that the caller can pause: selectors take time to parse."""
+    if len(pools) > MOST_POOLS:
+        detail = f"there are {len(pools):,} pools, and ipamgc models at most {MOST_POOLS:,}"
+        yield Finding(kind=Kind.INVALID_POOL, reason="too-many", name="ippools", detail=detail)
+        return
     for pool in pools:
-        if problem := _problem(pool, pools):
-            reason, detail = problem
-            yield Finding(
-                kind=Kind.INVALID_POOL, reason=reason, name=pool.name, pool=pool.name, detail=detail
-            )
+        problem = _problem(pool, pools)
+        yield _of_pool(Kind.INVALID_POOL, pool, *problem) if problem else None
 
 
 def _problem(pool: Pool, pools: Pools) -> tuple[str, str] | None:
     if pool.span is None:
         return "unreadable", pool.unreadable
-    return pool_problem(pool, pools.overlapping(pool.span))
+    if block_length(pool) > pool.span.size:
+        return "block-size", f"a block of /{pool.block_size} does not fit in {pool.cidr}"
+    for field, text in (("node", pool.node_selector), ("namespace", pool.namespace_selector)):
+        if isinstance(error := selector_or_error(text), InvalidSelectorError):
+            return "selector", f"its {field}Selector does not parse: {error}"
+    others = (other for other in pools.overlapping(pool.span) if other.name != pool.name)
+    if other := min(others, key=lambda pool: pool.name, default=None):
+        return "overlap", f"{pool.cidr} overlaps pool {other.name}, {other.cidr}"
+    return None
 
 
-def exhausted_pools(uses: Sequence[PoolUse], allocator: Allocator) -> Iterator[Finding]:
-    for use in uses:
-        pool = use.pool
-        if pool is None or (use.free and use.free_blocks) or not allocator.is_enabled(pool):
+def overlaps(
+    allocator: Allocator, nodes: Iterable[Node], service_cidrs: Iterable[str]
+) -> Iterator[Finding]:
+    """Pools that would hand out addresses which Nodes or Services have."""
+    pools, inside = allocator.stock.pools, dict[Pool, dict[str, int]]()
+    for node in (node for node in nodes if not node.foreign):
+        for address in node.addresses:
+            for pool in filter(allocator.is_enabled, pools.covering(Span(address, address))):
+                inside.setdefault(pool, {}).setdefault(node.name, address)
+    found = {}
+    for span in filter(None, map(span_of_cidr, service_cidrs)):
+        for pool in filter(allocator.is_enabled, pools.overlapping(span)):
+            found[pool] = "service-range", f"overlaps the Service range {span.cidr}"
+    for pool, owners in inside.items():
+        each = [f"{name} ({format_address(owners[name])})" for name in sorted(owners)]
+        found[pool] = "node-address", f"contains the address of {named('Node', each)}"
+    for pool, (reason, text) in found.items():
+        yield _of_pool(Kind.POOL_OVERLAP, pool, reason, f"pool {pool.name}, {pool.cidr}, {text}")
+
+
+def exhausted_pools(allocator: Allocator) -> Iterator[Finding]:
+    for use in allocator.uses:
+        if not (use.pool and use.enabled and use.total_blocks) or (use.free and use.free_blocks):
             continue
         # Only nodes need blocks of their own, and Calico can take one's empty block for another.
-        if use.free and (not allocator.serves_pods(pool) or allocator.has_claimable_block(pool)):
+        if use.free and (not use.serves_pods or allocator.stock.reclaimable(use.pool.name)):
             continue
         detail = f"{use.allocated} allocated, {use.reserved} reserved, {use.free} free"
-        yield Finding(
-            kind=Kind.POOL_EXHAUSTED,
-            reason="no-free-block" if use.free else "no-free-address",
-            name=pool.name,
-            pool=pool.name,
-            detail=f"{detail}: {MOSTLY_RESERVED}" if use.is_mostly_reserved else detail,
-        )
+        detail += f": {MOSTLY_RESERVED}" * use.is_mostly_reserved
+        reason = "no-free-block" if use.free else "no-free-address"
+        yield _of_pool(Kind.POOL_EXHAUSTED, use.pool, reason, detail)
 
 
-def block_limits(
-    node: Node, allocator: Allocator, limit: int, affinities: Counter[str]
-) -> Iterator[Finding]:
-    """`affinities` counts all of each node's, so Calico's count is never higher."""
-    for family in (4, 6) if affinities[node.name] * 100 >= limit * NEAR_LIMIT_PERCENT else ():
-        count = allocator.blocks_counted(node, family)
-        if count and count * 100 >= limit * NEAR_LIMIT_PERCENT:
+def node_findings(node: Node, allocator: Allocator) -> Iterator[Finding]:
+    if node.foreign or node.other_network:
+        return
+    yield from _block_limits(node, allocator)
+    if (
+        node.ready
+        and node.schedulable
+        and (starved := refusal(allocator.for_node(node), node.name))
+    ):
+        yield starved
+    # On Windows it is the first pod's ADD that takes the address.
+    if node.ready and node.runs_calico and not node.windows:
+        yield from _missing_tunnels(node, allocator)
+
+
+def _block_limits(node: Node, allocator: Allocator) -> Iterator[Finding]:
+    limit = allocator.stock.cluster.ipam_config.block_limit
+    near = limit * NEAR_LIMIT_PERCENT / 100
+    # Calico's count is never higher than this one, which is far cheaper.
+    for family in (4, 6) if len(allocator.stock.affinities[f"host:{node.name}"]) >= near else ():
+        if (count := allocator.blocks_counted(node, family)) and count >= near:
             yield Finding(
                 kind=Kind.BLOCK_LIMIT,
                 reason="at-limit" if count >= limit else "near-limit",
                 name=f"{node.name}/IPv{family}",
                 node=node.name,
                 detail=f"{count} of {limit} IPv{family} blocks",
+            )
+
+
+def is_starting(node: Node, now: float) -> bool:
+    return (node.created or 0) + STARTING_SECONDS > now
+
+
+def _missing_tunnels(node: Node, allocator: Allocator) -> Iterator[Finding]:
+    for tunnel in allocator.pools.tunnels.keys() - {tunnel for _, tunnel in node.tunnels}:
+        answer = allocator.for_tunnel(node, tunnel)
+        if answer is None or answer.outcome is Prospect.UNKNOWN:
+            continue
+        if answer.reason or not is_starting(node, allocator.stock.now):
+            kind = tunnel.removesuffix("TunnelAddress").upper().replace("V6", " IPv6")
+            why = answer.detail if answer.reason else f"pool {answer.pools[0]} would give it one"
+            yield Finding(
+                kind=Kind.NO_TUNNEL_ADDRESS,
+                reason=answer.reason or "not-assigned",
+                name=f"{node.name}/{tunnel}",
+                node=node.name,
+                pool=answer.pools[0] if len(answer.pools) == 1 else "",
+                pools=answer.pools,
+                detail=f"node {node.name} has no {kind} address: {why}",
             )

@@ -53,6 +53,8 @@ _ADVICE = {
     "no-free-address": "No pod can get an address here. Release any leaks, or add an IPPool.",
 }
 _KIND_ADVICE = {
+    Kind.NO_TUNNEL_ADDRESS: "Until the node has a tunnel address, its pods reach no other node.",
+    Kind.POOL_OVERLAP: "Move the pods to a pool that overlaps no other network.",
     Kind.LEAKED_ADDRESS: f"Their Nodes are gone. {_RELEASE}",
     Kind.EMPTY_BLOCK: f"No other node can claim these. {_RELEASE}",
     Kind.ORPHAN_HANDLE: f"They hold no address, only space in etcd. {_SLOW_RELEASE}",

@@ -4,44 +4,36 @@ Each pass asks about every waiting pod, but only about the nodes whose answer ma
 """
 
 from collections import Counter
-from collections.abc import Container, Iterable, Mapping
-from typing import Any
+from collections.abc import Container, Iterable, Iterator, Mapping
+from typing import TypeVar
 
 from ipamgc.cache.cache import Cache
 from ipamgc.cache.changes import Dirty
 from ipamgc.core import shortages
 from ipamgc.core.addresses import Address
-from ipamgc.core.allocator import Allocator, Outcome
-from ipamgc.core.allocator.requests import tenant_of
-from ipamgc.core.capacity import BlockUse, Capacity, PoolUse
+from ipamgc.core.allocator import Allocator, PoolUse, Prospect
+from ipamgc.core.allocator.capacity import Stock
+from ipamgc.core.allocator.eligibility import Eligibility
+from ipamgc.core.allocator.requests import NamespaceTraits
 from ipamgc.core.findings import Finding
 from ipamgc.core.model import Namespace, Pod
-from ipamgc.core.verdicts import IN_USE, Judge, bookings
+from ipamgc.core.verdicts import IN_USE, Judge
 from ipamgc.timing import TimeSlice, wall_clock
 
+T = TypeVar("T")
 
-class _Sampled:
-    """The cache, listing one namespace of each sort that pools can tell apart, and no more."""
+# An allocation this much older than a pod was made for an earlier pod, whatever the clocks' skew.
+_SKEW_SECONDS = 300
 
-    def __init__(self, cache: Cache) -> None:
-        self._cache = cache
-        self.sorts: dict[object, Namespace] = {}
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._cache, name)
-
-    def namespaces(self) -> Iterable[Namespace] | None:
-        return None if self._cache.namespaces() is None else self.sorts.values()
-
-    async def follow(self, dirty: Dirty, allocator: Allocator) -> None:
-        namespaces: Iterable[Namespace] = filter(None, map(self._cache.namespace, dirty.namespaces))
-        if dirty.everything or any(each.name in dirty.namespaces for each in self.sorts.values()):
-            self.sorts, namespaces = {}, self._cache.namespace_table
-        time_slice = TimeSlice()
-        for namespace in namespaces:
-            tenant = tenant_of(namespace.name, namespace, allocator.pools.namespace_selectors)
-            self.sorts.setdefault((tenant.selected, tenant.request, tenant.seen), namespace)
-            await time_slice.yield_if_spent()
+async def _gather(steps: Iterable[T | None]) -> list[T]:
+    """Takes the steps, with pauses for the event loop."""
+    time_slice, found = TimeSlice(), []
+    for step in steps:
+        if step is not None:
+            found.append(step)
+        await time_slice.yield_if_spent()
+    return found
 
 
 class Outlook:
@@ -49,12 +41,18 @@ class Outlook:
         self.uses: list[PoolUse] = []
         # Waiting pods, counted by why the model has no answer for them.
         self.unanswered: Counter[shortages.Unanswered] = Counter()
+        # The waiting pods that have no address, and that Calico is not known to refuse.
+        self.served: list[str] = []
         self._cache = cache
-        self._cluster = _Sampled(cache)
         self._invalid_pools: list[Finding] = []
-        self._by_node: dict[str, list[Finding]] = {}
+        self._overlaps: list[Finding] = []
+        # One namespace of each sort that these pools can tell apart.
+        self._sorts: dict[object, NamespaceTraits] = {}
+        self._sorted_by: Eligibility | None = None
+        self._nodes_to_ask_again: set[str] = set()
         # What every node's answer rests on. The rarer things wait for a full scan.
         self._surroundings: object = None
+        self._ranges: object = None
 
     async def look(
         self,
@@ -64,93 +62,91 @@ class Outlook:
         *,
         calico_allocates: bool,
     ) -> list[Finding]:
-        blocks = await self._measure(kept)
-        allocator = Allocator(self._cluster, wall_clock(), blocks)
-        if dirty.everything:
-            self._invalid_pools = list(shortages.invalid_pools(self._cache.pools()))
+        cache = self._cache
+        if dirty.everything or not self._sorted_by or self._sorted_by.pools is not cache.pools():
+            self._invalid_pools = await _gather(shortages.invalid_pools(cache.pools()))
+        stock = Stock(cache, wall_clock())
+        await _gather(stock.count(kept))
+        await _gather(self._sort_namespaces(dirty, stock.eligibility))
+        allocator = Allocator(cache, stock.now, stock, self._sorts.values())
+        self.uses = allocator.uses
+        refused = await _gather(self._pods(allocator if calico_allocates else None, unjudgeable))
         if not calico_allocates:
-            self.unanswered, self._by_node = Counter(), {}
             return []
-        await self._cluster.follow(dirty, allocator)
-        exhausted = list(shortages.exhausted_pools(self.uses, allocator))
+        ranges = stock.eligibility, cache.node_table.changes, cache.installation.service_cidrs
+        if ranges != self._ranges:
+            nodes = cache.node_table.records.values()
+            self._overlaps = [*shortages.overlaps(allocator, nodes, ranges[2])]
+        exhausted = list(shortages.exhausted_pools(allocator))
         surroundings = (
-            set(self._cluster.sorts),
+            set(self._sorts),
             [(bool(use.free), bool(use.free_blocks)) for use in self.uses],
             [finding.name for finding in exhausted],
         )
-        names = {*dirty.nodes, *self._by_node}
+        names = dirty.nodes | self._nodes_to_ask_again
         if dirty.everything or surroundings != self._surroundings:
-            names.update(self._cache.node_table.records)
-        self._surroundings = surroundings
-        return [
-            *self._invalid_pools,
-            *exhausted,
-            *await self._nodes(names, allocator, blocks),
-            *await self._waiting_pods(allocator, unjudgeable),
-        ]
+            names.update(cache.node_table.records)
+        self._surroundings, self._ranges = surroundings, ranges
+        of_nodes = await _gather(self._nodes(names, allocator))
+        return [*self._invalid_pools, *self._overlaps, *exhausted, *of_nodes, *refused]
 
-    async def _measure(self, kept: Mapping[str, Counter[str]]) -> list[BlockUse]:
-        cache, time_slice = self._cache, TimeSlice()
+    def _sort_namespaces(self, dirty: Dirty, pools: Eligibility) -> Iterator[None]:
+        cache = self._cache
+        namespaces: Iterable[Namespace] = filter(None, map(cache.namespace, dirty.namespaces))
+        lost_one = any(each.name in dirty.namespaces for each in self._sorts.values())
+        if dirty.everything or lost_one or pools is not self._sorted_by:
+            self._sorts, self._sorted_by, namespaces = {}, pools, cache.namespaces() or ()
+        for namespace in namespaces:
+            traits = pools.namespace_traits(namespace.name, namespace)
+            self._sorts.setdefault(traits.sort, traits)
+            yield
 
-        def addresses_in(name: str) -> list[Address]:
-            block = cache.block_table.get(name)
-            return [booking.address for booking in bookings(block)] if block else []
+    def _nodes(self, names: set[str], allocator: Allocator) -> Iterator[Finding | None]:
+        again = set()
+        for node in filter(None, map(self._cache.node, names)):
+            found = list(shortages.node_findings(node, allocator))
+            if found or shortages.is_starting(node, allocator.stock.now):
+                again.add(node.name)
+            yield from (*found, None)
+        self._nodes_to_ask_again = again
 
-        capacity, blocks = Capacity(cache.pools(), cache.reserved(), addresses_in), []
-        for use in cache.block_uses():
-            capacity.add(use, kept.get(use.name))
-            blocks.append(use)
-            await time_slice.yield_if_spent()
-        self.uses = capacity.totals()
-        return blocks
-
-    async def _nodes(
-        self, names: set[str], allocator: Allocator, blocks: list[BlockUse]
-    ) -> list[Finding]:
-        cache, time_slice, by_node = self._cache, TimeSlice(), {}
-        # A dump may leave the affinities out.
-        affinities = Counter([a.node for a in cache.affinities()] or [use.host for use in blocks])
-        limit = cache.ipam_config.block_limit
-        for node in filter(None, map(cache.node, names)):
-            if node.foreign:
+    def _pods(
+        self, allocator: Allocator | None, unjudgeable: Container[Address | None]
+    ) -> Iterator[Finding | None]:
+        """With no allocator, another IPAM serves the pods."""
+        cache, served, unanswered = self._cache, [], Counter[shortages.Unanswered]()
+        for name in sorted(cache.pod_table.waiting):
+            yield None
+            pod = cache.pod(name)
+            node = cache.node(pod.node) if pod else None
+            if not (pod and pod.waiting and node) or node.other_network:
                 continue
-            found = list(shortages.block_limits(node, allocator, limit, affinities))
-            takes_pods = node.ready and node.schedulable
-            if takes_pods and (starved := shortages.refusal(allocator.for_node(node), node.name)):
-                found.append(starved)
-            if found:
-                by_node[node.name] = found
-            await time_slice.yield_if_spent()
-        self._by_node = by_node
-        return [finding for found in by_node.values() for finding in found]
-
-    async def _waiting_pods(
-        self, allocator: Allocator, unjudgeable: Container[Address | None]
-    ) -> list[Finding]:
-        cache, time_slice = self._cache, TimeSlice()
-        found, unanswered = [], Counter[shortages.Unanswered]()
-        for pod in filter(None, map(cache.pod, list(cache.pod_table.waiting))):
-            await time_slice.yield_if_spent()
-            if not pod.waiting or not cache.node(pod.node):
+            if self._has_an_address(pod, unjudgeable) if allocator else pod.annotated:
                 continue
-            answer = allocator.for_pod(pod)
-            if answer.outcome is Outcome.SERVED or self._has_an_address(pod, unjudgeable):
+            answer = allocator.for_pod(pod) if allocator else None
+            if answer and answer.outcome is Prospect.REFUSED:
+                yield shortages.refusal(answer, node.name, pod)
                 continue
-            if refused := shortages.refusal(answer, pod.node, pod):
-                found.append(refused)
-            else:
+            served.append(name)
+            if answer and answer.outcome is Prospect.UNKNOWN:
                 likely = answer.detail if answer.reason else ""
                 unanswered[shortages.Unanswered(answer.unseen, likely)] += 1
-        self.unanswered = unanswered
-        return found
+        self.served, self.unanswered = served, unanswered
 
     def _has_an_address(self, pod: Pod, unjudgeable: Container[Address | None]) -> bool:
-        """Its new sandbox is up and pulling an image, or was booked since the pods were listed."""
-        if not pod.sandbox_lost_at and not unjudgeable:
+        """Its sandbox is up and pulling an image, or was booked since the pods were listed.
+
+        The annotation alone shows nothing: a pod that is restored from a backup has a copy.
+        """
+        if not pod.annotated and not unjudgeable:
             return False
-        judge = Judge(self._cache)
+        judge, born = Judge(self._cache), (pod.created or 0) - _SKEW_SECONDS
         return any(
             booking.address in unjudgeable
-            or (booking.address in pod.annotated and judge.verdict(booking) == IN_USE)
+            or (
+                booking.address in pod.annotated
+                and (booking.allocation.booked_at or born) >= born
+                and (not pod.sandbox_lost_at or judge.verdict(booking) == IN_USE)
+            )
             for booking in judge.pod_bookings(pod.name)
         )

@@ -11,7 +11,7 @@ from ipamgc.cache.cache import Cache, claims_of_missing_block, missing_blocks
 from ipamgc.cache.changes import Dirty
 from ipamgc.core import garbage
 from ipamgc.core.addresses import Address, block_name
-from ipamgc.core.capacity import PoolUse
+from ipamgc.core.allocator import PoolUse
 from ipamgc.core.disposition import Ledger
 from ipamgc.core.faults import block_faults, blockless_faults
 from ipamgc.core.findings import Finding, Kind
@@ -20,7 +20,14 @@ from ipamgc.core.verdicts import Judge, Outcome, bookings
 from ipamgc.engine.outlook import Outlook
 from ipamgc.timing import TimeSlice, for_each, monotonic
 
-_OUTLOOK = (Kind.CANNOT_ALLOCATE, Kind.INVALID_POOL, Kind.POOL_EXHAUSTED, Kind.BLOCK_LIMIT)
+_OUTLOOK = (
+    Kind.CANNOT_ALLOCATE,
+    Kind.INVALID_POOL,
+    Kind.POOL_EXHAUSTED,
+    Kind.BLOCK_LIMIT,
+    Kind.NO_TUNNEL_ADDRESS,
+    Kind.POOL_OVERLAP,
+)
 # Orphans tend to name the same few blocks, which are then decoded once.
 _BLOCKS_HELD = 16
 

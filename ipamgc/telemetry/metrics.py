@@ -10,7 +10,7 @@ import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from ipamgc import __version__
-from ipamgc.core.capacity import PoolUse
+from ipamgc.core.allocator import PoolUse
 from ipamgc.core.findings import NO_POOL, REPORTED, Kind
 from ipamgc.core.repairs import REPAIRABLE
 from ipamgc.core.verdicts import LEAK_REASONS

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ipamgc.core.capacity import PoolUse
+from ipamgc.core.allocator import PoolUse
 from ipamgc.core.model import Pool
 
 _EVERYTHING = "all()"

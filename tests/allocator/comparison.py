@@ -10,6 +10,7 @@ from tests.support import cache_of
 _SHORTAGE = {"no-free-address", "all-reserved", "no-free-block"}
 # A piece of each of Calico's errors, and the reasons that it may stand for. First match wins.
 ERRORS = {
+    "using nil *IPNet pointer": {"invalid-reservation"},
     "not ready to process requests": {"datastore-locked"},
     "no pools match the required use": {"no-matching-pool", "requested-pool-unusable"},
     "cannot find a qualified ippool": {"no-enabled-pool"},

@@ -100,6 +100,8 @@ def compare(seeds, record):
             brief = comparison.piece_of(real) if isinstance(real, str) else real
             lines.append((seed, state.digest(), brief))
     if record:
+        old = map(json.loads, RECORDED.read_text().splitlines())
+        lines += [tuple(line) for line in old if line[0] not in seeds]
         RECORDED.write_text("".join(json.dumps(line) + "\n" for line in sorted(lines)))
     print(json.dumps(dict(sorted(tally.items())), indent=2))
     return tally["disagree"]
@@ -109,7 +111,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--states", type=int, default=1000)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--record", action="store_true", help=f"rewrite {RECORDED.name}")
+    parser.add_argument("--record", action="store_true", help=f"keep them in {RECORDED.name}")
     parser.add_argument("--outside", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if not (calico.program("calico") and calico.program("calico-ipam")):

@@ -15,6 +15,12 @@ NODES = (NODE, "n1", "n2")
 _NODE_LABELS = {"zone": ["a", "b"], "rack": ["r1", "r12", "x2"], "gpu": [""], "in": ["a"]}
 _NAMESPACE_LABELS = {"team": ["red", "blue"], "example.org/tier": ["web", "db"], "has": ["a"]}
 _MALFORMED = ["p0", '["p0"', '{"a": 1}', "[1]", '"p0"', "['p0']", " "]
+# Go takes the first six, and Python would take some of the others.
+_ODD_RESERVATIONS = [
+    *(" 10.1.0.0/28 ", "10.1.0.3/028", "::ffff:10.1.0.0/124", "::ffff:10.1.0.1", "", " "),
+    *("10.1.0.1-10.1.0.5", "10.1.0.1,10.1.0.2", "10.1.0.0/255.255.255.0", "10.1.0.0/33"),
+    *("010.1.0.1", "fd00:1::1%eth0", "10.1.0.0/", "10.1.0/24", "10.1.0.0/+8"),
+]
 
 
 def namespace(name, labels=None, annotations=None):
@@ -46,6 +52,9 @@ class State:
                 for index in range(self._pick([0] + [1, 2, 2, 3] * 12)):
                     self._pool(family, index)
         self._requests()
+        if seed in range(1000, 1060):
+            entry = _ODD_RESERVATIONS[seed % len(_ODD_RESERVATIONS)]
+            self.world.add(world.calico("IPReservation", "odd", reservedCIDRs=[entry]))
 
     def digest(self):
         text = re.sub(r'"\d{4}-\d\d-\d\d[^"]*"', "", json.dumps([*self.world, self.families]))

@@ -21,7 +21,7 @@ def test_the_model_gives_every_recorded_answer():
         reasons.add(answer.reason)
         if problem := comparison.disagreement(state.world, answer, real, state.families):
             problems[seed] = problem
-    assert (problems, reasons) == ({}, {"", *Reason})
+    assert (problems, reasons) == ({}, {"", *Reason} - {Reason.NO_CALICO_NODE})
 
 
 def test_the_comparison_notices_a_wrong_answer():

@@ -3,10 +3,11 @@
 import time
 
 import pytest
+from msgspec.structs import replace
 
 from ipamgc.core.allocator import Allocator
 from ipamgc.core.model import ObjectKind
-from ipamgc.core.shortages import pool_problem
+from ipamgc.core.shortages import invalid_pools
 from tests.allocator.states import namespace
 from tests.lab import world
 from tests.support import cache_of
@@ -251,18 +252,121 @@ def test_only_blocks_of_pools_that_may_be_used_count_against_the_limit():
 
 
 @pytest.mark.parametrize(
-    ("options", "fix"),
+    ("options", "disabled"),
     [
-        ({"nodeSelector": "zone == 'a'"}, "kubectl label node n1 zone=a"),
-        ({"namespaceSelector": "team in {'b'}"}, "kubectl label namespace app team=b"),
-        ({"nodeSelector": "zone == '$(reboot)'"}, ""),
-        ({"nodeSelector": "--all == 'a'"}, ""),
-        ({"nodeSelector": "zone == 'a'", "namespaceSelector": "has(team)"}, ""),
-        ({"disabled": True}, """calicoctl patch ippool a -p '{"spec":{"disabled":false}}'"""),
+        ({}, ("a",)),
+        ({"asks": {"ipv4pools": '["a"]'}, "assignmentMode": "Manual"}, ("a",)),
+        ({"asks": {"ipAddrs": '["10.1.0.1"]'}}, ("a",)),
+        ({"assignmentMode": "Manual"}, ()),
+        ({"nodeSelector": "zone == 'a'"}, ()),
+        ({"allowedUses": ["Tunnel"]}, ()),
     ],
 )
-def test_a_fix_is_offered_only_where_it_is_enough_and_plain(options, fix):
-    assert Cluster(**options).for_pod().fix == fix
+def test_a_disabled_pool_is_named_only_where_enabling_it_would_serve(options, disabled):
+    assert Cluster(disabled=True, **options).for_pod().disabled == disabled
+    assert (brief(Cluster(**options).for_pod()) == "served") == bool(disabled)
+
+
+def test_a_mismatch_is_stated_with_the_likeliest_pool_first():
+    cluster = Cluster(disabled=True)
+    cluster.node("n1", labels={"role": "gpu"})
+    cluster.pool("both", "10.2.0.0/24", nodeSelector="has(x)", namespaceSelector="has(y)")
+    cluster.pool("dmz", "10.3.0.0/24", namespaceSelector="pci == 'true'")
+    cluster.pool("general", "10.4.0.0/24", nodeSelector="role == 'web'")
+    answer = cluster.for_pod()
+    assert answer.detail.split("; ") == [
+        "pool general selects only nodes with role == 'web', and the node has role=gpu",
+        "pool dmz selects only namespaces with pci == 'true', and the namespace has no label pci",
+        "pool both selects only nodes with has(x), and the node has no label x",
+        "and 1 more",
+    ]
+    assert [v.pool for v in answer.excluded] == ["a", "both", "dmz", "general"]
+
+
+def test_eligible_pools_follow_selectors_and_the_namespace_and_not_what_is_left():
+    cluster = Cluster().fill()
+    cluster.pool("red", "10.2.0.0/24", namespaceSelector="team == 'red'")
+    cluster.pool("six", "fd00::/120")
+    cluster.add(namespace("red", {"team": "red"}))
+    cluster.add(namespace("picky", annotations={"ipv4pools": '["red"]'}))
+    allocator, node = cluster.allocator(), cluster.cache.node("n1")
+    assert [allocator.eligible_pools(node, name) for name in ("app", "red", "picky")] == [
+        ("a", "six"),
+        ("a", "red", "six"),
+        ("red", "six"),
+    ]
+
+
+def waiting(cluster, nodes, asks=None):
+    annotations = {world.ANNOTATION + key: value for key, value in (asks or {}).items()}
+    for number, node in enumerate(nodes):
+        cluster.node(node)
+        cluster.pod(f"app/w{number}", node, annotations=annotations)
+    allocator = cluster.allocator()
+    pods = [cluster.cache.pod(f"app/w{number}") for number in range(len(nodes))]
+    # Asking must change nothing.
+    (count,) = {allocator.how_many_start(pods), allocator.how_many_start(pods)}
+    return count
+
+
+def with_small_ipv6_pool():
+    cluster = Cluster()
+    cluster.pool("six", "fd00::/127", blockSize=127)
+    return cluster
+
+
+def with_reservation(*entries, **options):
+    cluster = Cluster(**options)
+    cluster.add(world.calico("IPReservation", "printers", reservedCIDRs=list(entries)))
+    return cluster
+
+
+@pytest.mark.parametrize(
+    ("cluster", "nodes", "asks", "started"),
+    [
+        (Cluster(), ["n1"] * 10, None, 8),
+        (Cluster(), ["n1", "n2", "n3"] * 4, None, 8),
+        (Cluster().fill(starts=[0]), ["n1"] * 10, None, 4),
+        (Cluster(config=STRICT), ["n1", "n2", "n3"] * 2, None, 4),
+        (Cluster(config=STRICT | {"maxBlocksPerHost": 1}), ["n1"] * 10, None, 4),
+        (empty_block_of_another("v3.32.1"), ["n1", "n2", "n3", "n1"], None, 2),
+        (with_reservation("10.1.0.0/30", "10.1.0.5"), ["n1"] * 10, None, 3),
+        (Cluster(), ["n1"] * 3, {"ipAddrs": '["10.1.0.1"]'}, 1),
+        (with_small_ipv6_pool(), ["n1"] * 10, {"ipFamilies": '["IPv4", "IPv6"]'}, 2),
+        (with_small_ipv6_pool(), ["n1"] * 10, None, 8),
+    ],
+)
+def test_pods_start_until_they_have_taken_all_that_they_can_reach(cluster, nodes, asks, started):
+    assert waiting(cluster, nodes, asks) == started
+
+
+def test_an_invalid_reservation_stops_every_search_but_no_fixed_address():
+    answer = with_reservation("10.9.0.1", "10.9.0.5-10.9.0.9").for_pod()
+    assert brief(answer) == "refused invalid-reservation"
+    assert "printers has '10.9.0.5-10.9.0.9'" in answer.detail
+    assert brief(with_reservation("x", asks={"ipAddrs": '["10.1.0.1"]'}).for_pod()) == "served"
+
+
+@pytest.mark.parametrize(
+    ("traits", "expected"),
+    [
+        ({"unregistered": True}, "refused no-calico-node"),
+        ({"unregistered": True, "other_network": True}, "unknown"),
+    ],
+)
+def test_a_node_that_calico_does_not_know(traits, expected):
+    cluster = Cluster()
+    allocator, cache = cluster.allocator(), cluster.cache
+    cache.node_table.put(replace(cache.node("n1"), **traits))
+    answers = allocator.for_node(cache.node("n1")), allocator.for_pod(cache.pod("app/new"))
+    assert {*map(brief, answers)} == {expected}
+
+
+@pytest.mark.parametrize(("version", "serves"), [("v3.30.0", True), ("v3.31.0", False)])
+def test_the_use_of_a_pool_that_is_being_deleted_agrees_with_the_answer(version, serves):
+    cluster = deleting(version)
+    (use,) = cluster.allocator().uses
+    assert use.enabled == use.serves_pods == (brief(cluster.for_pod()) == "served") == serves
 
 
 @pytest.mark.parametrize(
@@ -277,15 +381,15 @@ def test_a_fix_is_offered_only_where_it_is_enough_and_plain(options, fix):
 )
 def test_invalid_pools(options, reason):
     cluster = Cluster(**options)
-    (pool,) = cache_of(cluster).pools()
-    assert (pool_problem(pool, [pool]) or [None])[0] == reason
+    (found,) = invalid_pools(cache_of(cluster).pools())
+    assert (found and found.reason) == reason
 
 
 def test_overlapping_pools_are_both_invalid():
     cluster = Cluster()
     cluster.pool("wide", "10.0.0.0/8")
     pools = cache_of(cluster).pools()
-    assert [pool_problem(pool, pools)[0] for pool in pools] == ["overlap", "overlap"]
+    assert [found.reason for found in invalid_pools(pools)] == ["overlap", "overlap"]
 
 
 def test_the_widest_pool_is_answered_without_walking_it():

@@ -211,7 +211,8 @@ def test_a_waiting_pod_and_its_node_get_each_pools_verdict(ask, state, subject):
     assert (allocation["outcome"], allocation["reason"]) == ("refused", "no-matching-pool")
     verdicts = {p["pool"]: p["verdict"] for p in allocation["families"][0]["pools"]}
     assert verdicts == {"lb": "wrong-use", "pool": "node-selector"}
-    assert "    kubectl label node n2 zone=a" in told["lines"]
+    assert "kubectl label" not in told["text"]
+    assert "the node has no label zone" in told["text"]
 
     state.node("n2", labels={"zone": "a"})
     assert "pool serves would give one from a new block" in ask(subject)["text"]

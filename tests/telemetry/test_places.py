@@ -3,7 +3,7 @@ import random
 import pytest
 
 from ipamgc.core.addresses import parse_cidr
-from ipamgc.core.capacity import PoolUse
+from ipamgc.core.allocator import PoolUse
 from ipamgc.core.findings import Finding, Kind
 from ipamgc.core.model import Pool
 from ipamgc.telemetry.pool_metrics import pool_rows

@@ -5,11 +5,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from ipamgc.commands.explain.inquiry import Inquiry
 from ipamgc.commands.explain.remains import Remains
 from ipamgc.core.addresses import Span, gaps
 from ipamgc.core.allocator import Allocator, fixes
-from ipamgc.core.allocator.requests import NamedPools, Wish, read_wish
+from ipamgc.core.allocator.requests import NamedPools, ParsedRequest, parse_request
 from ipamgc.core.model import Pool, Request
 from ipamgc.core.times import format_duration
 from ipamgc.core.words import counted, listed, named
@@ -75,15 +77,17 @@ class Plan:
     def _namespaces_naming_it(self) -> Iterator[str]:
         allocator, family = self._inquiry.allocator, self._span.family
         for namespace in self._inquiry.cache.namespaces() or ():
-            wish = read_wish(Request(), namespace.request, allocator.features)
-            entries = wish.pools[family].entries if isinstance(wish, Wish) else ()
+            wish = parse_request(Request(), namespace.request, allocator.features)
+            entries = wish.pools[family].entries if isinstance(wish, ParsedRequest) else ()
             if [self._span] in (allocator.pools.resolve(family, NamedPools((e,))) for e in entries):
                 yield namespace.name
 
     def _lacks(self, pool: Pool) -> Iterator[str]:
         """What would go wrong if the pool were disabled and its pods restarted."""
         inquiry, cache = self._inquiry, self._inquiry.cache
-        after = Allocator(cache, inquiry.now, disabling=pool.name)
+        cache.pool_table.put(replace(pool, disabled=True))
+        after = Allocator(cache, inquiry.now)
+        cache.pool_table.put(pool)
         starved = sorted(
             node.name
             for node in cache.node_table.records.values()
@@ -96,7 +100,7 @@ class Plan:
         alike = {(pod.namespace, pod.node): pod for pod in plain}
         answers = {key: after.for_pod(pod) for key, pod in alike.items()}
         refusals = Counter(a.detail for p in plain if (a := answers[p.namespace, p.node]).reason)
-        others = {p.name for p in after.pools.for_pods(self._span.family)}
+        others = after.pools.for_pods[self._span.family]
         free = sum(
             u.free for u in inquiry.snapshot.surveyor.uses if u.pool and u.pool.name in others
         )

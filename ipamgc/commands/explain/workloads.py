@@ -7,7 +7,7 @@ from ipamgc.commands.explain.address import explain_address
 from ipamgc.commands.explain.inquiry import Inquiry
 from ipamgc.commands.explain.states import node_state, pod_state
 from ipamgc.core.addresses import format_address
-from ipamgc.core.allocator import Answer, Outcome, PoolVerdict
+from ipamgc.core.allocator import ADVICE, Answer, PoolVerdict, Prospect, fixes
 from ipamgc.core.allocator.cluster import ASSUMED_VERSION
 from ipamgc.core.model import Node, Pod
 from ipamgc.core.verdicts import bookings
@@ -59,7 +59,7 @@ def explain_node(inquiry: Inquiry, name: str) -> dict[str, Any]:
     if node:
         answer = inquiry.allocator.for_node(node)
         where = f" of namespace {answer.namespace}" * bool(answer.namespace)
-        if answer.outcome is Outcome.REFUSED:
+        if answer.outcome is Prospect.REFUSED:
             where = f" of any namespace (shown for {answer.namespace})" * bool(where)
         asker = f"a new pod{where} on this node"
         explained["allocation"] = _allocation(inquiry, answer, node, asker)
@@ -70,8 +70,8 @@ def _allocation(inquiry: Inquiry, answer: Answer, node: Node | None, asker: str)
     return {
         "for": asker,
         **_answer(answer),
-        "advice": answer.advice,
-        "fix": answer.fix,
+        "advice": ADVICE.get(answer.reason, ""),
+        "fix": next(map(fixes.enable_pool, answer.disabled), ""),
         "families": [
             {
                 "family": f"IPv{part.family}",
@@ -104,7 +104,7 @@ def _verdicts(inquiry: Inquiry, answer: Answer, node: Node | None) -> list[PoolV
         alone = allocator.alone(node, allocator.pools.by_name[name]) if node else answer
         if name in answer.pools and not answer.reason:
             verdicts.append(PoolVerdict(name, "serves", f"would give one {alone.detail}"))
-        elif alone.outcome is not Outcome.SERVED:
+        elif alone.outcome is not Prospect.SERVED:
             verdicts.append(PoolVerdict(name, alone.reason, f"gives none: {alone.detail}"))
         elif answer.reason:
             verdicts.append(PoolVerdict(name, answer.reason, "has room that the node cannot reach"))
@@ -116,7 +116,7 @@ def _verdicts(inquiry: Inquiry, answer: Answer, node: Node | None) -> list[PoolV
 def _assumptions(inquiry: Inquiry, answer: Answer) -> Iterator[str]:
     if any(part.address is None for part in answer.families):
         yield "the node's CNI file names no pools"
-        if inquiry.cache.namespaces() is None and answer.outcome is Outcome.SERVED:
+        if inquiry.cache.namespaces() is None and answer.outcome is Prospect.SERVED:
             yield "the namespace asks for nothing (Namespaces were not seen)"
     if answer.families and not inquiry.allocator.features.version_known:
         yield "Calico is v{}.{} (the cluster does not say)".format(*ASSUMED_VERSION)

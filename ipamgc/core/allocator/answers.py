@@ -1,12 +1,13 @@
 """What the model answers, and the words for it."""
 
+from collections.abc import Callable, Iterable
 from enum import StrEnum
 from typing import NamedTuple
 
-from ipamgc.core.addresses import Address
+from ipamgc.core.addresses import Address, Span
 
 
-class Outcome(StrEnum):
+class Prospect(StrEnum):
     SERVED = "served"
     REFUSED = "refused"
     UNKNOWN = "unknown"
@@ -25,6 +26,8 @@ class Reason(StrEnum):
     ADDRESS_OUTSIDE_POOLS = "address-outside-pools"
     STRICT_AFFINITY = "strict-affinity"
     INVALID_REQUEST = "invalid-request"
+    INVALID_RESERVATION = "invalid-reservation"
+    NO_CALICO_NODE = "no-calico-node"
 
 
 ADVICE: dict[str, str] = {
@@ -48,6 +51,8 @@ ADVICE: dict[str, str] = {
     Reason.STRICT_AFFINITY: "A fixed address must lie in a block of the pod's own node while "
     "strictAffinity is on, and Windows nodes need it on.",
     Reason.INVALID_REQUEST: "Correct the annotation. Its value is a JSON list of strings.",
+    Reason.INVALID_RESERVATION: "Make each entry of the IPReservation one address or one CIDR.",
+    Reason.NO_CALICO_NODE: "Restart calico-node on that node, which registers it again.",
 }
 
 
@@ -61,40 +66,44 @@ class PoolVerdict(NamedTuple):
 class Answer(NamedTuple):
     """For one family, or with `families` for a whole request."""
 
-    outcome: Outcome
+    outcome: Prospect
     # When the outcome is unknown, the refusal that what we can see points to, if any.
     reason: str = ""
     # One cause has one text, whichever pod or node meets it.
     detail: str = ""
-    fix: str = ""
     # What we cannot see, and the answer rests on.
     unseen: str = ""
     family: int = 0
     # The pool that serves, or those that may be used and have nothing to give.
     pools: tuple[str, ...] = ()
     address: Address | None = None
-    # Every pool that may be used, and why each other pool of the family may not.
+    # The block that the address would come from. None leaves Calico to pick a new one.
+    block: Span | None = None
+    # Every pool that may be used.
     eligible: tuple[str, ...] = ()
-    excluded: tuple[PoolVerdict, ...] = ()
+    # The disabled pools that might serve it if they were enabled.
+    disabled: tuple[str, ...] = ()
+    find_excluded: Callable[[], Iterable[PoolVerdict]] = tuple
     families: tuple["Answer", ...] = ()
     # For a node where namespaces differ: the one that this answer is for.
     namespace: str = ""
 
     @property
-    def advice(self) -> str:
-        return ADVICE.get(self.reason, "")
+    def excluded(self) -> tuple[PoolVerdict, ...]:
+        """Why each other pool of the family may not be used. It looks at every pool."""
+        return tuple(self.find_excluded())
 
     def resting_on(self, unseen: str) -> "Answer":
-        return self._replace(outcome=Outcome.UNKNOWN, unseen=unseen)
+        return self._replace(outcome=Prospect.UNKNOWN, unseen=unseen)
 
 
-def served(pool: str, detail: str) -> Answer:
-    return Answer(Outcome.SERVED, detail=detail, pools=(pool,))
+def served(pool: str, detail: str, block: Span | None = None) -> Answer:
+    return Answer(Prospect.SERVED, detail=detail, pools=(pool,), block=block)
 
 
-def refused(reason: Reason, detail: str, fix: str = "") -> Answer:
-    return Answer(Outcome.REFUSED, reason.value, detail, fix)
+def refused(reason: Reason, detail: str) -> Answer:
+    return Answer(Prospect.REFUSED, reason.value, detail)
 
 
 def unknown(unseen: str) -> Answer:
-    return Answer(Outcome.UNKNOWN, unseen=unseen)
+    return Answer(Prospect.UNKNOWN, unseen=unseen)

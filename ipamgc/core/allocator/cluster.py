@@ -4,11 +4,22 @@ import re
 from collections.abc import Collection, Iterable
 from typing import NamedTuple, Protocol
 
-from ipamgc.core.capacity import BlockUse
+from ipamgc.core.addresses import Span
 from ipamgc.core.model import Affinity, ClusterInfo, IpamConfig, Namespace, Reservation
+from ipamgc.core.pools import Pools
 from ipamgc.core.view import View
 
 ASSUMED_VERSION = (3, 32)
+
+
+class BlockUse(NamedTuple):
+    name: str
+    span: Span | None
+    host: str
+    # Allocations by the node that they name; "" for those that name none.
+    by_node: dict[str, int]
+    # A tombstone, or malformed.
+    irregular: bool = False
 
 
 class Cluster(View, Protocol):
@@ -22,6 +33,8 @@ class Cluster(View, Protocol):
     def unseen(self) -> Collection[str]:
         """The plural of each kind that a dump or a Role keeps from us."""
 
+    def pools(self) -> Pools: ...
+
     def reservations(self) -> Collection[Reservation]: ...
 
     def affinities(self) -> Iterable[Affinity]: ...
@@ -34,29 +47,12 @@ class Cluster(View, Protocol):
         """None when they cannot be seen."""
 
 
-class Features(NamedTuple):
-    version_known: bool
-    assignment_mode: bool
-    ip_families: bool
-    namespace_selector: bool
-    skips_deleting_pools: bool
-    allocatable_condition: bool
-    reclaims_empty_blocks: bool
-    cooldown: bool
-    checks_use_of_fixed_address: bool
-
-
-def features_of(info: ClusterInfo | None) -> Features:
-    match = re.match(r"v?(\d{1,4})\.(\d{1,4})", info.calico_version if info else "")
-    version = (int(match[1]), int(match[2])) if match else ASSUMED_VERSION
-    return Features(
-        version_known=bool(match),
-        assignment_mode=version >= (3, 30),
-        ip_families=version >= (3, 30),
-        namespace_selector=version >= (3, 31),
-        skips_deleting_pools=version >= (3, 31),
-        allocatable_condition=version >= (3, 32),
-        reclaims_empty_blocks=version >= (3, 32),
-        cooldown=version >= (3, 33),
-        checks_use_of_fixed_address=version >= (3, 33),
-    )
+class Features:
+    def __init__(self, version: str) -> None:
+        match = re.match(r"v?(\d{1,4})\.(\d{1,4})", version)
+        release = (int(match[1]), int(match[2])) if match else ASSUMED_VERSION
+        self.version_known = bool(match)
+        self.assignment_mode = self.ip_families = release >= (3, 30)
+        self.namespace_selector = self.skips_deleting_pools = release >= (3, 31)
+        self.allocatable_condition = self.reclaims_empty_blocks = release >= (3, 32)
+        self.cooldown = self.checks_use_of_fixed_address = release >= (3, 33)

@@ -1,102 +1,112 @@
-"""Which pools a request may draw on, before anyone looks at what is left in them."""
+"""Which pools a request may draw on, before anyone looks at what is left in them.
 
-import re
-from collections.abc import Iterable, Mapping
+A set of pools is a mask, with one bit for each in order of name, so no request walks them all.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from itertools import islice
 from typing import NamedTuple
 
-from ipamgc.core.addresses import Span, parse_cidr
-from ipamgc.core.allocator import fixes
+from ipamgc.core.addresses import Span, parse_go_network
 from ipamgc.core.allocator.answers import Answer, PoolVerdict, Reason, refused, unknown
 from ipamgc.core.allocator.cluster import Features
-from ipamgc.core.allocator.requests import NamedPools
-from ipamgc.core.model import Pool
+from ipamgc.core.allocator.requests import NAME_LABEL, NamedPools, NamespaceTraits, NodeTraits
+from ipamgc.core.model import Namespace, Node, Pool
+from ipamgc.core.pools import Pools
 from ipamgc.core.selectors import (
-    EVERYTHING,
+    MOST_POOLS,
     InvalidSelectorError,
-    Selector,
+    SelectorIndex,
     SelectorLimitError,
-    parse_selector,
+    selector_or_error,
 )
 from ipamgc.core.words import listed, shortened
 
-WORKLOAD = "Workload"
-
-Labels = Mapping[str, str]
+_POOLS_IN_A_SENTENCE = 3
 
 
 class Choice(NamedTuple):
     """`pools` is in the order that Calico tries them. With `ending`, it tries none."""
 
-    pools: tuple[Pool, ...] = ()
-    excluded: tuple[PoolVerdict, ...] = ()
+    pools: tuple[str, ...] = ()
     ending: Answer | None = None
+    disabled: tuple[str, ...] = ()
 
 
-def selector_or_error(text: str) -> Selector | InvalidSelectorError | SelectorLimitError:
-    try:
-        return parse_selector(text)
-    except (InvalidSelectorError, SelectorLimitError) as error:
-        return error
+class Eligibility:
+    def __init__(self, pools: Pools, features: Features) -> None:
+        self.features, self.pools = features, pools
+        self.by_name = {pool.name: pool for pool in pools}
+        self._in_order = [pool for pool in pools if pool.span] if len(pools) <= MOST_POOLS else []
+        self._nodes = SelectorIndex(pool.node_selector for pool in self._in_order)
+        self._namespaces = SelectorIndex(map(self._namespace_selector, self._in_order))
+        self._names = lru_cache(256)(lambda mask: tuple(p.name for p in self._members(mask)))
+        ipv6 = self._mask(lambda pool: bool(pool.span and pool.span.family == 6))
+        self.of_family = {4: self._mask(lambda pool: True) & ~ipv6, 6: ipv6}
+        self._enabled = self._mask(lambda pool: not self.why_off(pool))
+        self._for_pods = self._mask(lambda pool: not self.why_not_for_pods(pool))
+        self._automatic = self._mask(lambda pool: not self._is_manual(pool))
+        self._only_disabled = self._mask(is_only_disabled)
+        self.enabled = {f: list(self._members(self._enabled & self.of_family[f])) for f in (4, 6)}
+        self.for_pods = {f: self._names(self._for_pods & self.of_family[f]) for f in (4, 6)}
+        # By type of tunnel address, the pools whose encapsulation needs it.
+        self.tunnels: Counter[str] = Counter()
+        for position, pool in enumerate(self._in_order):
+            self.tunnels[pool.tunnel] |= 1 << position
+        del self.tunnels[""]
 
+    def _mask(self, test: Callable[[Pool], bool]) -> int:
+        return sum(1 << position for position, pool in enumerate(self._in_order) if test(pool))
 
-class Pools:
-    def __init__(self, pools: Iterable[Pool], features: Features) -> None:
-        self._features = features
-        # One copy of each, since a pool for every namespace repeats them many times over.
-        self._verdicts: dict[PoolVerdict, PoolVerdict] = {}
-        self.by_name = {pool.name: pool for pool in sorted(pools, key=lambda pool: pool.name)}
-        self.of_family = {
-            family: [p for p in self.by_name.values() if p.span and p.span.family == family]
-            for family in (4, 6)
-        }
-        self.enabled = {
-            family: [pool for pool in pools if not self.why_off(pool)]
-            for family, pools in self.of_family.items()
-        }
-        self._enabled_by_span = {p.span: p for pools in self.enabled.values() for p in pools}
-        automatic = [p for pools in self.enabled.values() for p in pools if not self._is_manual(p)]
-        texts = {t for p in self.by_name.values() for t in (p.node_selector, self._namespaces(p))}
-        self._selectors = {text: selector_or_error(text) for text in texts}
-        self.node_selectors = self._valid(pool.node_selector for pool in automatic)
-        self.namespace_selectors = self._valid(map(self._namespaces, automatic))
-
-    def _valid(self, texts: Iterable[str]) -> list[Selector]:
-        selectors = (self._selectors[text] for text in sorted(set(texts)))
-        return [s for s in selectors if isinstance(s, Selector) and s is not EVERYTHING]
+    def _members(self, mask: int) -> Iterator[Pool]:
+        while mask:
+            yield self._in_order[(mask & -mask).bit_length() - 1]
+            mask &= mask - 1
 
     def _is_manual(self, pool: Pool) -> bool:
-        return pool.manual and self._features.assignment_mode
+        return pool.manual and self.features.assignment_mode
 
-    def _namespaces(self, pool: Pool) -> str:
-        return pool.namespace_selector if self._features.namespace_selector else ""
+    def _namespace_selector(self, pool: Pool) -> str:
+        return pool.namespace_selector if self.features.namespace_selector else ""
+
+    def node_traits(self, node: Node) -> NodeTraits:
+        labels = node.labels.as_dict() if self._nodes.reading else {}
+        return NodeTraits(node, self._nodes.matching(labels))
+
+    def namespace_traits(self, name: str, namespace: Namespace | None) -> NamespaceTraits:
+        """The API server labels every namespace with its name, so that much is always known."""
+        known = namespace if namespace and not namespace.unreadable else Namespace(name)
+        selected = self._namespaces.matching({NAME_LABEL: name, **known.labels.as_dict()})
+        return NamespaceTraits(name, known.labels, selected, known.request, known is namespace)
+
+    def reading_unseen_labels(self, namespace: NamespaceTraits) -> tuple[str, ...]:
+        """The pools in use whose selector looks at more of a namespace than we know."""
+        mask = 0
+        for key, readers in self._namespaces.reading.items():
+            mask |= 0 if key == NAME_LABEL and namespace.name else readers
+        return self._names(mask & self._enabled & self._automatic)
 
     def why_off(self, pool: Pool) -> PoolVerdict | None:
         """Why Calico does not count the pool as enabled."""
-        if pool.deleting and self._features.skips_deleting_pools:
+        if pool.deleting and self.features.skips_deleting_pools:
             return PoolVerdict(pool.name, "deleting", "is being deleted")
         if pool.disabled:
             return PoolVerdict(pool.name, "disabled", "is disabled")
-        if not pool.allocatable and self._features.allocatable_condition:
+        if not pool.allocatable and self.features.allocatable_condition:
             return PoolVerdict(pool.name, "not-allocatable", "has the condition Allocatable=False")
         return None
 
     def why_not_for_pods(self, pool: Pool) -> PoolVerdict | None:
-        if off := self.why_off(pool):
-            return off
-        if WORKLOAD not in pool.allowed_uses:
-            uses = shortened(" and ".join(pool.allowed_uses))
-            return PoolVerdict(pool.name, "wrong-use", f"allows only {uses}")
-        return None
-
-    def for_pods(self, family: int) -> list[Pool]:
-        return [pool for pool in self.enabled[family] if WORKLOAD in pool.allowed_uses]
+        return self.why_off(pool) or _why_not_for("Workload", pool)
 
     def resolve(self, family: int, named: NamedPools) -> list[Span] | Answer:
         """The plugin turns names into CIDRs first, even for a family that it will not assign."""
         spans = []
         for entry in named.entries:
             pool = self.by_name.get(entry)
-            span = _cidr(entry) or (pool.span if pool else None)
+            span = parse_go_network(entry) if "/" in entry else pool.span if pool else None
             if span is None or span.family != family:
                 what = f"not IPv{family}" if span else "neither a pool nor a CIDR"
                 detail = f"{named.source} names {shortened(entry)!r}, which is {what}"
@@ -104,118 +114,152 @@ class Pools:
             spans.append(span)
         return spans
 
-    def choose(self, family: int, named: NamedPools, node: Labels, namespace: Labels) -> Choice:
+    def choose(
+        self, family: int, named: NamedPools, node: NodeTraits, namespace: NamespaceTraits
+    ) -> Choice:
         spans = self.resolve(family, named)
         if isinstance(spans, Answer):
             return Choice(ending=spans)
-        if not self.enabled[family]:
-            return self._none_enabled(family)
-        if spans:
-            return self._by_request(family, named, spans)
-        return self._by_selectors(family, node, namespace)
+        choice = self._by_request(named, spans) if spans else self._offer(family, node, namespace)
+        if self.enabled[family]:
+            return choice
+        detail = _sentence(self._members(self.of_family[family]), self.why_off)
+        ending = refused(Reason.NO_ENABLED_POOL, detail or f"there is no IPv{family} pool")
+        return choice._replace(ending=ending)
 
-    def _none_enabled(self, family: int) -> Choice:
-        pools = self.of_family[family]
-        excluded = tuple(filter(None, map(self.why_off, pools)))
-        detail = _sentence(excluded) or f"there is no IPv{family} pool"
-        fix = next(filter(None, map(self._enabling, pools)), "")
-        return Choice((), excluded, refused(Reason.NO_ENABLED_POOL, detail, fix))
-
-    def _enabling(self, pool: Pool) -> str:
-        helps = pool.disabled and not pool.deleting and WORKLOAD in pool.allowed_uses
-        return fixes.enable_pool(pool.name) if helps else ""
-
-    def _by_request(self, family: int, named: NamedPools, spans: list[Span]) -> Choice:
+    def _by_request(self, named: NamedPools, spans: list[Span]) -> Choice:
         """Named pools are used whatever their selectors and assignmentMode say."""
-        asked = [self._enabled_by_span.get(span) for span in spans]
-        usable = {p.name: p for p in asked if p and WORKLOAD in p.allowed_uses}
-        excluded = tuple(
-            self.why_not_for_pods(pool)
-            or PoolVerdict(pool.name, "not-requested", f"is not in {named.source}")
-            for pool in self.of_family[family]
-            if pool.name not in usable
-        )
+        at = [[p for p in self.pools.covering(span) if p.span == span] for span in spans]
+        asked = [next((p for p in pools[::-1] if not self.why_off(p)), None) for pools in at]
+        usable = {p.name: p for p in asked if p and not self.why_not_for_pods(p)}
         if usable and all(asked):
-            return Choice(tuple(usable.values()), excluded)
+            return Choice(tuple(usable))
         # One entry that is no enabled pool spoils the request, however good the others are.
         index = asked.index(None) if None in asked else 0
-        pool = next((p for p in self.of_family[family] if p.span == spans[index]), None)
-        if pool and (verdict := self.why_not_for_pods(pool)):
-            what, fix = f"pool {pool.name}, which {verdict.why}", self._enabling(pool)
-        else:
-            what, fix = f"{shortened(named.entries[index])}, which is no pool's CIDR", ""
-        detail = f"{named.source} names {what}"
-        return Choice((), excluded, refused(Reason.REQUESTED_POOL_UNUSABLE, detail, fix))
+        what = f"{shortened(named.entries[index])}, which is no pool's CIDR"
+        if at[index] and (verdict := self.why_not_for_pods(at[index][0])):
+            what = f"pool {verdict.pool}, which {verdict.why}"
+        disabled = tuple({p.name: p for pools in at for p in pools if is_only_disabled(p)})
+        ending = refused(Reason.REQUESTED_POOL_UNUSABLE, f"{named.source} names {what}")
+        return Choice((), ending, disabled)
 
-    def _by_selectors(self, family: int, node: Labels, namespace: Labels) -> Choice:
-        usable, excluded, ending = [], [], None
-        for pool in self.of_family[family]:
-            verdict = self.why_off(pool) or self._why_unselected(pool, node, namespace)
-            if verdict and verdict.verdict == "invalid-selector":
-                detail = f"{_sentence([verdict])}, and that stops every IPv{family} pool"
-                ending = ending or refused(Reason.NO_MATCHING_POOL, detail)
-            elif verdict and verdict.verdict == "unread-selector":
-                ending = ending or unknown(f"the selector of pool {pool.name}, which {verdict.why}")
-            else:
-                verdict = self.why_not_for_pods(pool) or verdict
+    def _offer(self, family: int, node: NodeTraits, namespace: NamespaceTraits) -> Choice:
+        def why(pool: Pool) -> PoolVerdict | None:
+            return self._why_not_offered(pool, node, namespace)
+
+        pools = self.of_family[family]
+        selected = pools & self._automatic & node.selected & namespace.selected
+        disabled = self._names(selected & self._only_disabled)
+        broken = self._nodes.broken | node.selected & self._namespaces.broken
+        for verdict in map(why, self._members(pools & self._enabled & self._automatic & broken)):
+            assert verdict
+            if verdict.verdict == "unread-selector":
+                unseen = f"the selector of pool {verdict.pool}, which {verdict.why}"
+                return Choice(ending=unknown(unseen))
+            detail = f"pool {verdict.pool} {verdict.why}, and that stops every IPv{family} pool"
+            return Choice(ending=refused(Reason.NO_MATCHING_POOL, detail))
+        if selected & self._for_pods:
+            return Choice(self._names(selected & self._for_pods), None, disabled)
+        # Likeliest first: pools that only the node misses, only the namespace, both, and the rest.
+        offered = pools & self._for_pods & self._automatic
+        neither = offered & ~namespace.selected & ~node.selected
+        ranks = offered & namespace.selected, offered & node.selected, neither, pools & ~offered
+        ranked = (pool for mask in ranks for pool in self._members(mask))
+        detail = _sentence(ranked, why, pools.bit_count())
+        return Choice((), refused(Reason.NO_MATCHING_POOL, detail), disabled)
+
+    def excluded(
+        self, family: int, named: NamedPools, node: NodeTraits, namespace: NamespaceTraits
+    ) -> Iterator[PoolVerdict]:
+        spans = self.resolve(family, named)
+        for pool in self._members(self.of_family[family]):
+            if not spans or isinstance(spans, Answer):
+                verdict = self._why_not_offered(pool, node, namespace)
+            elif not (verdict := self.why_not_for_pods(pool)) and pool.span not in spans:
+                verdict = PoolVerdict(pool.name, "not-requested", f"is not in {named.source}")
             if verdict:
-                excluded.append(self._verdicts.setdefault(verdict, verdict))
-            else:
-                usable.append(pool)
-        if not usable and not ending:
-            # A selector is the likelier cause, so those pools are named first.
-            ranked = sorted(excluded, key=lambda verdict: not verdict.verdict.endswith("selector"))
-            ending = refused(Reason.NO_MATCHING_POOL, _sentence(ranked))
-        return Choice(() if ending else tuple(usable), tuple(excluded), ending)
+                yield verdict
 
-    def _why_unselected(self, pool: Pool, node: Labels, namespace: Labels) -> PoolVerdict | None:
-        if self._is_manual(pool):
-            return PoolVerdict(
-                pool.name, "manual", "is Manual, so it serves only pods that name it"
-            )
-        for kind, text, labels in (
-            ("node", pool.node_selector, node),
-            ("namespace", self._namespaces(pool), namespace),
-        ):
-            selector = self._selectors[text]
-            if isinstance(selector, InvalidSelectorError):
-                why = f"has a {kind}Selector that does not parse ({selector})"
-                return PoolVerdict(pool.name, "invalid-selector", why)
-            if isinstance(selector, SelectorLimitError):
-                return PoolVerdict(pool.name, "unread-selector", f"is not evaluated: {selector}")
-            if not selector.matches(labels):
-                why = f"selects only {kind}s with {shortened(text)}"
-                return PoolVerdict(pool.name, f"{kind}-selector", why)
-        return None
-
-    def missing_label(
-        self, pool: Pool, node: Labels, namespace: Labels
-    ) -> tuple[str, str, str] | None:
-        """The kind, key and value of one new label that would make the pool usable."""
-        if self.why_not_for_pods(pool) or self._is_manual(pool):
-            return None
-        nodes, namespaces = (
-            self._selectors[t] for t in (pool.node_selector, self._namespaces(pool))
+    def _why_not_offered(
+        self, pool: Pool, node: NodeTraits, namespace: NamespaceTraits
+    ) -> PoolVerdict | None:
+        if self.why_off(pool) or self._is_manual(pool):
+            why = "is Manual, so it serves only pods that name it"
+            return self.why_not_for_pods(pool) or PoolVerdict(pool.name, "manual", why)
+        labels = {NAME_LABEL: namespace.name, **namespace.labels.as_dict()}
+        verdict = _mismatch(pool, "node", pool.node_selector, node.node.labels.as_dict())
+        verdict = verdict or _mismatch(
+            pool, "namespace", self._namespace_selector(pool), labels, seen=namespace.seen
         )
-        if not (isinstance(nodes, Selector) and isinstance(namespaces, Selector)):
+        stops_all = verdict and verdict.verdict in ("invalid-selector", "unread-selector")
+        return verdict if stops_all else self.why_not_for_pods(pool) or verdict
+
+    def choose_for_tunnel(
+        self, tunnel: str, node: NodeTraits, is_used: Callable[[Pool], bool]
+    ) -> Choice | None:
+        """As calico-node chooses. None where nothing on the node needs this type of tunnel."""
+
+        def why(pool: Pool) -> PoolVerdict | None:
+            labels = node.node.labels.as_dict()
+            unselected = _mismatch(pool, "node", pool.node_selector, labels)
+            return _why_not_for("Tunnel", pool) or unselected or self.why_off(pool)
+
+        selecting = [
+            p for p in self._members(self.tunnels[tunnel] & node.selected) if not p.retired
+        ]
+        if asked := [pool for pool in selecting if "Tunnel" in pool.allowed_uses]:
+            if detail := _sentence(filter(self.why_off, asked), why):
+                return Choice(ending=refused(Reason.REQUESTED_POOL_UNUSABLE, detail))
+            return Choice(tuple(pool.name for pool in asked))
+        needing = selecting or list(filter(is_used, self._members(self.tunnels[tunnel])))
+        if not needing:
             return None
-        # A label that is already there means something to others, so it is never changed.
-        for kind, selector, labels, rest_matches in (
-            ("node", nodes, node, namespaces.matches(namespace)),
-            ("namespace", namespaces, namespace, nodes.matches(node)),
-        ):
-            if rest_matches and selector.satisfied_by and selector.satisfied_by[0] not in labels:
-                return kind, *selector.satisfied_by
+        retired = all(pool.retired for pool in needing)
+        reason = Reason.NO_ENABLED_POOL if retired else Reason.NO_MATCHING_POOL
+        ending = refused(reason, _sentence(iter(needing), why))
+        return Choice(ending=ending._replace(pools=tuple(pool.name for pool in needing)))
+
+
+@lru_cache(maxsize=2)
+def eligibility_of(pools: Pools, version: str | None) -> Eligibility:
+    """The cache makes a new `Pools` only when one changes, so this lasts from pass to pass."""
+    return Eligibility(pools, Features(version or ""))
+
+
+def is_only_disabled(pool: Pool) -> bool:
+    return pool.disabled and not pool.deleting and "Workload" in pool.allowed_uses
+
+
+def _why_not_for(use: str, pool: Pool) -> PoolVerdict | None:
+    if use in pool.allowed_uses:
         return None
+    uses = shortened(" and ".join(pool.allowed_uses))
+    return PoolVerdict(pool.name, "wrong-use", f"allows only {uses}")
 
 
-def _cidr(text: str) -> Span | None:
-    try:
-        # Python also takes a bare address, a netmask and a zone.
-        return parse_cidr(text, strict=False) if re.fullmatch(r"[^/%]+/\d+", text) else None
-    except ValueError:
+def _mismatch(
+    pool: Pool, kind: str, text: str, labels: dict[str, str], *, seen: bool = True
+) -> PoolVerdict | None:
+    selector = selector_or_error(text)
+    if isinstance(selector, InvalidSelectorError):
+        why = f"has a {kind}Selector that does not parse ({selector})"
+        return PoolVerdict(pool.name, "invalid-selector", why)
+    if isinstance(selector, SelectorLimitError):
+        return PoolVerdict(pool.name, "unread-selector", f"is not evaluated: {selector}")
+    if selector.matches(labels):
         return None
+    why = f"selects only {kind}s with {shortened(text)}"
+    has = [f"{k}={labels[k]}" if k in labels else f"no label {k}" for k in sorted(selector.keys)]
+    if has and seen:
+        why += f", and the {kind} has {listed([*map(shortened, has)])}"
+    return PoolVerdict(pool.name, f"{kind}-selector", why)
 
 
-def _sentence(verdicts: Iterable[PoolVerdict]) -> str:
-    return listed([f"pool {verdict.pool} {verdict.why}" for verdict in verdicts], "; ")
+def _sentence(
+    pools: Iterator[Pool], why: Callable[[Pool], PoolVerdict | None], total: int = 0
+) -> str:
+    """The first few. `total` saves counting the others."""
+    verdicts = filter(None, map(why, islice(pools, _POOLS_IN_A_SENTENCE)))
+    parts = [f"pool {verdict.pool} {verdict.why}" for verdict in verdicts]
+    more = total - len(parts) if total else sum(1 for _ in pools)
+    return "; ".join([*parts, f"and {more:,} more"] if more else parts)

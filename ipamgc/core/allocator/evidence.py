@@ -5,30 +5,28 @@ import re
 from collections.abc import Collection, Iterator
 from functools import cached_property
 
-from ipamgc.core.addresses import IPV6, LAST_ADDRESS, Span
-from ipamgc.core.allocator.eligibility import Pools
+from ipamgc.core.allocator.capacity import Stock
 from ipamgc.core.allocator.requests import family_of
-from ipamgc.core.allocator.stock import Stock
-from ipamgc.core.model import Allocation, Owner, Pod, Pool
+from ipamgc.core.model import Allocation, Owner, Pod, namespace_of
+from ipamgc.core.pools import pool_of
 from ipamgc.core.times import NANOSECONDS, parse_allocation_time
 
 # The plugin gives up after 90 seconds, and takes 30 more to undo its work.
 ADD_SECONDS = 120
 
 _SAMPLED_BLOCKS = 16
-_ALL = {4: Span(0, IPV6 - 1), 6: Span(IPV6, LAST_ADDRESS)}
 
 
 class Evidence:
-    def __init__(self, stock: Stock, pools: Pools) -> None:
-        self._stock, self._pools, self._cluster = stock, pools, stock.cluster
+    def __init__(self, stock: Stock) -> None:
+        self._stock, self._pools, self._cluster = stock, stock.eligibility, stock.cluster
         self._dropped: dict[int, bool] = {}
 
     @cached_property
     def asked_for(self) -> list[int]:
         """The families that the nodes' CNI file asks for, going by what pods were given."""
         held = [family for family in (4, 6) if any(self._given_unasked(family))]
-        offered = [family for family in (4, 6) if self._pools.for_pods(family)]
+        offered = [family for family in (4, 6) if self._pools.for_pods[family]]
         present = [family for family in (4, 6) if self._pools.of_family[family]]
         # The plugin's default is IPv4 alone.
         return held or (offered or present or [4])[:1]
@@ -36,7 +34,7 @@ class Evidence:
     @cached_property
     def families(self) -> list[int]:
         """Those that it may ask for."""
-        return [f for f in (4, 6) if f in self.asked_for or self._pools.for_pods(f)]
+        return [f for f in (4, 6) if f in self.asked_for or self._pools.for_pods[f]]
 
     def is_dropped(self, family: int) -> bool:
         """Whether a pod has started without this family, well after the last that was given it."""
@@ -54,30 +52,26 @@ class Evidence:
 
     def _given_unasked(self, family: int) -> Iterator[Allocation]:
         """A sample of this family's bookings for pods that chose no family."""
-        blocks = self._stock.blocks_in(_ALL[family])
-        fullest = heapq.nlargest(
-            _SAMPLED_BLOCKS, blocks, key=lambda u: sum(u.by_node.values()) - u.by_node.get("", 0)
-        )
-        for block in filter(None, (self._cluster.block(use.name) for use in fullest)):
+        rooms = self._stock.rooms
+        names = (name for name, room in rooms.items() if room.span.family == family)
+        fullest = heapq.nlargest(_SAMPLED_BLOCKS, names, key=lambda name: rooms[name].on_nodes)
+        for block in filter(None, map(self._cluster.block, fullest)):
             for allocation in block.allocations:
                 if allocation.owner is Owner.POD and not self._chose_families(allocation.pod):
                     yield allocation
 
     def _chose_families(self, name: str) -> bool:
-        pod, namespace = self._cluster.pod(name), self._cluster.namespace(name.partition("/")[0])
+        pod, namespace = self._cluster.pod(name), self._cluster.namespace(namespace_of(name))
         return bool((pod and pod.names_families) or (namespace and namespace.request.families))
 
     def pods_name_pools(self, node: str, family: int, eligible: Collection[str]) -> bool:
         """Whether a pod on the node got its address by naming a pool that it is not offered."""
-        others = [pool for pool in self._pools.for_pods(family) if pool.name not in eligible]
-        return any(self._named_by_a_pod(node, pool) for pool in others)
-
-    def _named_by_a_pod(self, node: str, pool: Pool) -> bool:
-        names = self._stock.of(pool).blocks_by_user.get(node, ())
-        for block in filter(None, map(self._cluster.block, names)):
-            for allocation in block.allocations:
-                pod = self._cluster.pod(allocation.pod) if allocation.node == node else None
-                if pod and pod.names_pools:
+        if not (others := set(self._pools.for_pods[family]).difference(eligible)):
+            return False
+        for block in filter(None, map(self._cluster.block, self._cluster.blocks_with_node(node))):
+            if (pool := pool_of(self._stock.pools, block.span)) and pool.name in others:
+                pods = (self._cluster.pod(a.pod) for a in block.allocations if a.node == node)
+                if any(pod and pod.names_pools for pod in pods):
                     return True
         return False
 

@@ -1,6 +1,6 @@
 """Who asks Calico for an address, and for what, read as Calico's CNI plugin reads it."""
 
-from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import msgspec
@@ -8,45 +8,30 @@ import msgspec
 from ipamgc.core.addresses import IPV6, Address, parse_address
 from ipamgc.core.allocator.answers import Answer, Reason, refused, unknown
 from ipamgc.core.allocator.cluster import Features
-from ipamgc.core.model import LONGEST_REQUEST, Namespace, Node, Request
-from ipamgc.core.selectors import Selector
+from ipamgc.core.model import LONGEST_REQUEST, Labels, Node, Request
 from ipamgc.core.words import shortened
 
 NAME_LABEL = "kubernetes.io/metadata.name"
 
 
-class Host(NamedTuple):
+class NodeTraits(NamedTuple):
+    node: Node
+    # A mask of the pools whose nodeSelector matches.
+    selected: int
+
+
+class NamespaceTraits(NamedTuple):
     name: str
-    labels: dict[str, str]
-    # Whether each selector matches. Nodes that agree here are offered the same pools.
-    selected: tuple[bool, ...]
-    windows: bool
-
-
-class Tenant(NamedTuple):
-    """A namespace."""
-
-    name: str
-    labels: dict[str, str]
-    selected: tuple[bool, ...]
+    labels: Labels
+    # A mask of the pools whose namespaceSelector matches.
+    selected: int
     request: Request
     seen: bool
 
-
-def host_of(node: Node, selectors: Sequence[Selector]) -> Host:
-    labels = node.labels.as_dict() if selectors else {}
-    selected = tuple(selector.matches(labels) for selector in selectors)
-    return Host(node.name, labels, selected, node.windows)
-
-
-def tenant_of(name: str, namespace: Namespace | None, selectors: Sequence[Selector]) -> Tenant:
-    """The API server labels every namespace with its name, so that much is always known."""
-    if namespace and namespace.unreadable:
-        namespace = None
-    labels = {NAME_LABEL: name, **(namespace.labels.as_dict() if namespace else {})}
-    selected = tuple(selector.matches(labels) for selector in selectors)
-    request = namespace.request if namespace else Request()
-    return Tenant(name, labels, selected, request, seen=namespace is not None)
+    @property
+    def sort(self) -> tuple[int, Request, bool]:
+        """Namespaces of one sort get the same answers."""
+        return self.selected, self.request, self.seen
 
 
 _FAMILIES = {"IPv4": 4, "IPv6": 6}
@@ -60,7 +45,7 @@ class NamedPools(NamedTuple):
     source: str = ""
 
 
-class Wish(NamedTuple):
+class ParsedRequest(NamedTuple):
     pools: dict[int, NamedPools]
     # None leaves them to the node's CNI file.
     families: tuple[int, ...] | None = None
@@ -82,17 +67,20 @@ def family_of(address: Address) -> int:
     return 6 if address >= IPV6 else 4
 
 
-def read_wish(pod: Request, namespace: Request, features: Features) -> Wish | Answer:
+# Few are kept, since one may name hundreds of pools.
+@lru_cache(maxsize=64)
+def parse_request(pod: Request, namespace: Request, features: Features) -> ParsedRequest | Answer:
     if pod.oversized or namespace.oversized:
         whose = "pod" if pod.oversized else "namespace"
-        return unknown(f"the {whose}'s annotations, which pass {LONGEST_REQUEST:,} characters")
+        limits = f"{LONGEST_REQUEST:,} characters, or the room that is kept for long ones"
+        return unknown(f"the {whose}'s annotations, which pass {limits}")
     try:
-        return _wish(pod, namespace, features)
+        return _parse(pod, namespace, features)
     except _Settled as settled:
         return settled.answer
 
 
-def _wish(pod: Request, namespace: Request, features: Features) -> Wish:
+def _parse(pod: Request, namespace: Request, features: Features) -> ParsedRequest:
     def inherited(annotation: str, own: str, default: str) -> tuple[tuple[str, ...], str]:
         if not (own or default):
             return (), ""
@@ -117,10 +105,10 @@ def _wish(pod: Request, namespace: Request, features: Features) -> Wish:
         _addresses(pod.addresses_no_ipam, "the pod's ipAddrsNoIpam annotation")
         raise _Settled(unknown("whether the node's CNI file turns on ip_addrs_no_ipam"))
     if pod.addresses:
-        return Wish(pools, None, _addresses(pod.addresses, "the pod's ipAddrs annotation"))
+        return ParsedRequest(pools, None, _addresses(pod.addresses, "the pod's ipAddrs annotation"))
     if source and not names:
         raise _invalid(f"{source} names no family")
-    return Wish(pools, tuple(sorted({_FAMILIES[name] for name in names})) or None)
+    return ParsedRequest(pools, tuple(sorted({_FAMILIES[name] for name in names})) or None)
 
 
 def _strings(text: str, source: str) -> tuple[str, ...]:

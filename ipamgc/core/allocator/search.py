@@ -1,172 +1,166 @@
 """Calico's search for any address in the pools that may be used, or for one that is named."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 
-from ipamgc.core.addresses import Address, Span, format_address
-from ipamgc.core.allocator import fixes
+from ipamgc.core.addresses import Address, Span, block_name, format_address
 from ipamgc.core.allocator.answers import Answer, Reason, refused, served, unknown
-from ipamgc.core.allocator.eligibility import Pools
-from ipamgc.core.allocator.requests import Host, family_of
-from ipamgc.core.allocator.stock import Claimed, Stock, block_length
-from ipamgc.core.model import Allocation, Owner, Pool
+from ipamgc.core.allocator.capacity import Stock
+from ipamgc.core.allocator.eligibility import is_only_disabled
+from ipamgc.core.model import Allocation, Node, Owner, Pool
+from ipamgc.core.pools import block_length
 from ipamgc.core.words import named
 
 # Windows takes four addresses of each IPv4 block, and Calico wants one to spare.
 _SMALLEST_WINDOWS_BLOCK = 8
-
-WINDOWS_NEEDS_STRICT_AFFINITY = refused(
-    Reason.STRICT_AFFINITY,
-    "the node runs Windows, which needs strictAffinity, and that is off",
-    fixes.STRICT_AFFINITY,
+_WINDOWS_NEEDS_STRICT_AFFINITY = refused(
+    Reason.STRICT_AFFINITY, "the node runs Windows, which needs strictAffinity, and that is off"
 )
+
+# Names of pools of one family, in the order that Calico tries them.
+Names = tuple[str, ...]
 
 
 class Supply:
     def __init__(self, stock: Stock) -> None:
         self._stock, self._config = stock, stock.cluster.ipam_config
-        self._shortages: dict[tuple[str, ...], Answer] = {}
+        self._pools = stock.eligibility.by_name
+        self._last_shortage = unknown("")
 
-    def counted(self, node: str, pools: Sequence[Pool]) -> list[tuple[Claimed, Pool]]:
-        """The affinities that count against the block limit, whether or not they have a block."""
-        counted = []
-        for claimed in self._stock.claimed_by(node):
-            for pool in pools:
-                if pool.span and pool.span.holds(claimed.span.first):
-                    counted.append((claimed, pool))
-                    break
-        return counted
+    def counted(self, node: str, pools: Names) -> Iterator[tuple[str, Span, str]]:
+        """Block, span and pool of each affinity that counts against the block limit."""
+        for name, span in self._stock.affinities[f"host:{node}"].items():
+            covering = self._stock.pools.covering(Span(span.first, span.first))
+            if usable := [pool.name for pool in covering if pool.name in pools]:
+                yield name, span, min(usable, key=pools.index)
 
-    def find(self, node: str, family: int, pools: Sequence[Pool], *, windows: bool) -> Answer:
-        if windows and not self._config.strict_affinity:
-            return WINDOWS_NEEDS_STRICT_AFFINITY
-        answer = self._search(node, family, pools, windows and family == 4)
+    def find(self, node: Node, family: int, pools: Names) -> Answer:
+        if node.windows and not self._config.strict_affinity:
+            return _WINDOWS_NEEDS_STRICT_AFFINITY
+        answer = self._search(node.name, family, pools, node.windows and family == 4)
         if not answer.reason:
             return answer
-        answer = answer._replace(pools=tuple(pool.name for pool in pools))
+        answer = answer._replace(pools=pools)
         for pool in pools:
-            if malformed := self._stock.of(pool).malformed:
-                return answer.resting_on(f"what Calico makes of malformed block {malformed[0]}")
+            if malformed := self._stock.uses[pool].malformed_block:
+                return answer.resting_on(f"what Calico makes of malformed block {malformed}")
         return answer
 
-    def _search(self, node: str, family: int, pools: Sequence[Pool], windows: bool) -> Answer:
+    def _search(self, node: str, family: int, pools: Names, windows: bool) -> Answer:
         stock, config = self._stock, self._config
-        if windows and all(block_length(pool) < _SMALLEST_WINDOWS_BLOCK for pool in pools):
+        if windows and not any(map(self._suits_windows, pools)):
             return _too_small_for_windows(pools)
-        counted = self.counted(node, pools)
-        for (span, block), pool in counted:
-            if block is None and stock.unreserved(span):
-                return served(pool.name, "from a block that the node has claimed and not yet made")
-            if block and block.host == node and stock.room(block).free:
-                return served(pool.name, "from a block of the node's own")
+        owned = 0
+        for name, span, pool in self.counted(node, pools):
+            owned, room = owned + 1, stock.rooms.get(name)
+            if room is None and stock.reserved.gaps(span):
+                return served(pool, "from a block that the node has claimed and not yet made", span)
+            if room and room.host == node and room.free:
+                return served(pool, "from a block of the node's own", span)
         # Neither of these two falls back on borrowing.
-        if len(counted) >= config.block_limit:
-            detail = (
-                f"the node has {len(counted)} of {config.block_limit} IPv{family} blocks, "
-                "and none has an address to give"
-            )
-            fix = fixes.raise_block_limit(config, len(counted))
-            return refused(Reason.BLOCK_LIMIT, detail, fix)
+        if owned >= config.block_limit:
+            detail = f"the node has {owned} of {config.block_limit} IPv{family} blocks"
+            return refused(Reason.BLOCK_LIMIT, f"{detail}, and none has an address to give")
         if not config.auto_allocate_blocks:
             detail = "the node has no block with room, and autoAllocateBlocks is off"
             return refused(Reason.NO_FREE_BLOCK, detail)
-        if claim := self._claim(node, pools, windows):
-            return claim
+        if claim := self._claim(node, pools):
+            too_small = windows and not self._suits_windows(claim.pools[0])
+            return _too_small_for_windows(claim.pools) if too_small else claim
         for pool in () if config.strict_affinity else pools:
-            if stock.of(pool).with_room:
-                return served(pool.name, "borrowed from a block that is not the node's")
-        key = tuple(pool.name for pool in pools)
-        if key not in self._shortages:
-            self._shortages[key] = self._shortage(pools)
-        return self._shortages[key]
+            for room in stock.with_room[pool].values():
+                return served(pool, "borrowed from a block that is not the node's", room.span)
+        if self._last_shortage.pools != pools:
+            self._last_shortage = self._shortage(pools)._replace(pools=pools)
+        return self._last_shortage
 
-    def _claim(self, node: str, pools: Sequence[Pool], windows: bool) -> Answer | None:
-        def claiming(pool: Pool, detail: str) -> Answer:
-            if windows and block_length(pool) < _SMALLEST_WINDOWS_BLOCK:
-                return _too_small_for_windows([pool])
-            return served(pool.name, detail)
+    def _suits_windows(self, pool: str) -> bool:
+        return block_length(self._pools[pool]) >= _SMALLEST_WINDOWS_BLOCK
 
+    def _claim(self, node: str, pools: Names) -> Answer | None:
+        stock = self._stock
         for pool in pools:
-            left = self._stock.of(pool)
-            if left.has_unclaimed_block:
-                return claiming(pool, "from a new block")
-            if node in left.hosts_with_room:
-                return served(pool.name, "from a block of the node's own")
+            if stock.uses[pool].free_blocks:
+                return served(pool, "from a new block")
+            for room in map(stock.with_room[pool].get, stock.blocks_of[node]):
+                if room and room.host == node:
+                    return served(pool, "from a block of the node's own", room.span)
         for pool in pools:
-            if self._stock.of(pool).has_reclaimable_block:
-                return claiming(pool, "from an empty block that it takes from another node")
+            for room in stock.reclaimable(pool).values():
+                detail = "from an empty block that it takes from another node"
+                return served(pool, detail, room.span)
         return None
 
-    def _shortage(self, pools: Sequence[Pool]) -> Answer:
-        stocks = [self._stock.of(pool) for pool in pools]
-        where = named("pool", [pool.name for pool in pools])
-        if not any(stock.fits_a_block for stock in stocks):
+    def _shortage(self, pools: Names) -> Answer:
+        stock, where = self._stock, named("pool", pools)
+        uses = [stock.uses[pool] for pool in pools]
+        if not any(use.total_blocks for use in uses):
             return refused(Reason.NO_FREE_BLOCK, f"the blockSize of {where} is wider than the pool")
-        if free := sum(stock.total.free for stock in stocks):
-            detail = (
-                f"every block of {where} is taken, and strictAffinity forbids borrowing "
-                f"the {free:,} free in other blocks"
-            )
-            return refused(Reason.NO_FREE_BLOCK, detail)
-        reserved = sum(stock.free_but_reserved for stock in stocks)
+        if free := sum(room.free for pool in pools for room in stock.with_room[pool].values()):
+            detail = f"every block of {where} is taken, and strictAffinity forbids borrowing"
+            return refused(Reason.NO_FREE_BLOCK, f"{detail} the {free:,} free in other blocks")
+        reserved = sum(use.free_but_reserved for use in uses)
         reservations = sorted(
-            reservation.name
-            for reservation in self._stock.cluster.reservations()
-            if any(span.overlaps(stock.span) for span in reservation.spans for stock in stocks)
+            held.name
+            for held in (stock.cluster.reservations() if reserved else ())
+            if any(p.name in pools for span in held.spans for p in stock.pools.overlapping(span))
         )
         by = named("IPReservation", reservations)
         # A few reserved addresses in a pool that pods have filled are not the cause.
-        if reserved > sum(s.total.taken - s.total.taken_and_reserved for s in stocks):
+        if reserved > sum(use.size - use.reserved - use.free for use in uses):
             detail = f"all {reserved:,} free addresses of {where} are reserved by {by}"
             return refused(Reason.ALL_RESERVED, detail)
-        cooling = sum(stock.total.cooling for stock in stocks)
+        cooling = sum(use.cooling for use in uses)
         detail = f"no address is free in {where}"
         detail += f"; {reserved:,} reserved by {by}" if reserved else ""
         detail += f"; {cooling:,} in cooldown" if cooling else ""
         return refused(Reason.NO_FREE_ADDRESS, detail)
 
 
-def _too_small_for_windows(pools: Sequence[Pool]) -> Answer:
-    where = named("pool", [pool.name for pool in pools])
+def _too_small_for_windows(pools: Names) -> Answer:
+    where = named("pool", pools)
     detail = f"the node runs Windows, which needs blocks of /29 or wider, unlike those of {where}"
     return refused(Reason.NO_MATCHING_POOL, detail)
 
 
-def assign(address: Address, host: Host, pools: Pools, stock: Stock, *, held: bool) -> Answer:
+def assign(address: Address, node: Node, stock: Stock, *, held: bool) -> Answer:
     """`held`: the pod's last sandbox had the address, so the plugin releases it first."""
-    family, text = family_of(address), format_address(address)
-    holding = [pool for pool in pools.of_family[family] if pool.span and pool.span.holds(address)]
-    pool = next((pool for pool in holding if not pools.why_off(pool)), None)
+    rules, text, point = stock.eligibility, format_address(address), Span(address, address)
+    holding = sorted(stock.pools.covering(point), key=lambda pool: pool.name)
+    pool = next((pool for pool in holding if not rules.why_off(pool)), None)
     if pool is None:
-        off = next(filter(None, map(pools.why_off, holding)), None)
+        off = next(filter(None, map(rules.why_off, holding)), None)
         where = f"pool {off.pool}, which {off.why}" if off else "no pool"
         answer = refused(Reason.ADDRESS_OUTSIDE_POOLS, f"{text} is in {where}")
-    elif stock.features.checks_use_of_fixed_address and (use := pools.why_not_for_pods(pool)):
+        answer = answer._replace(disabled=tuple(p.name for p in holding if is_only_disabled(p)))
+    elif stock.features.checks_use_of_fixed_address and (use := rules.why_not_for_pods(pool)):
         answer = refused(Reason.NO_MATCHING_POOL, f"{text} is in pool {pool.name}, which {use.why}")
-    elif host.windows and not stock.cluster.ipam_config.strict_affinity:
-        answer = WINDOWS_NEEDS_STRICT_AFFINITY
+    elif node.windows and not stock.cluster.ipam_config.strict_affinity:
+        answer = _WINDOWS_NEEDS_STRICT_AFFINITY
     else:
-        answer = _in_block(address, host.name, pool, stock, held)._replace(pools=(pool.name,))
-    return answer._replace(family=family, address=address)
+        answer = _in_block(address, node.name, pool, stock, held)._replace(pools=(pool.name,))
+    return answer._replace(family=point.family, address=address)
 
 
 def _in_block(address: Address, node: str, pool: Pool, stock: Stock, held: bool) -> Answer:
     text, length = format_address(address), block_length(pool)
     first = address - address % length
     span = Span(first, first + length - 1)
-    use = next((use for use in stock.blocks_in(Span(first, first)) if use.span == span), None)
-    block = stock.cluster.block(use.name) if use else None
-    if use is None or block is None:
-        return served(pool.name, f"{text}, in a new block")
-    if use.irregular:
-        return unknown(f"what Calico makes of malformed block {use.name}")
-    if stock.cluster.ipam_config.strict_affinity and block.host != node:
-        owner = f"belongs to node {block.host}" if block.host else "belongs to no node"
-        detail = f"{text} is in block {block.cidr}, which {owner}, and strictAffinity is on"
+    room = stock.rooms.get(name := block_name(span.cidr))
+    if room is None:
+        return served(pool.name, f"{text}, in a new block", span)
+    if room.malformed:
+        return unknown(f"what Calico makes of malformed block {name}")
+    if stock.cluster.ipam_config.strict_affinity and room.host != node:
+        owner = f"belongs to node {room.host}" if room.host else "belongs to no node"
+        detail = f"{text} is in block {span.cidr}, which {owner}, and strictAffinity is on"
         return refused(Reason.STRICT_AFFINITY, detail)
-    for allocation in () if held else block.allocations:
+    block = None if held else stock.cluster.block(name)
+    for allocation in block.allocations if block else ():
         if allocation.ordinal == address - first and not stock.has_cooled(allocation):
             return refused(Reason.ADDRESS_TAKEN, f"{text} is {_holder(allocation, stock)}")
-    return served(pool.name, f"{text}, which {'it held before' if held else 'is free'}")
+    if address in stock.taken or not (held or room.free or stock.reserved.holds(address)):
+        return refused(Reason.ADDRESS_TAKEN, f"{text} goes to a pod that asks before this one")
+    return served(pool.name, f"{text}, which {'it held before' if held else 'is free'}", span)
 
 
 def _holder(allocation: Allocation, stock: Stock) -> str:
