@@ -6,6 +6,7 @@ from sys import intern
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from ipamgc.cache.tables import (
     BATCH,
@@ -20,7 +21,7 @@ from ipamgc.cache.tables import (
     unsqueeze,
 )
 from ipamgc.core.addresses import Address, Span
-from ipamgc.core.model import Claim, Manager, ObjectKind, Pod, Request
+from ipamgc.core.model import Claim, Manager, ObjectKind, Pod, Request, namespace_of
 from ipamgc.core.view import Claims
 
 # A row's flags. The first two make its Claim.
@@ -134,6 +135,19 @@ _SANDBOX_INDEX = (
 )
 
 
+# Whoever may create pods writes their annotations. Each pod may keep this much of them, in bytes,
+# and anything more comes out of a budget. A claim is dear, since it can raise a finding.
+_FREE_BYTES, _FREE_CLAIMS, _BYTES_A_CLAIM = 192, 4, 512
+NAMESPACE_BUDGET, CLUSTER_BUDGET = 4 << 20, 16 << 20
+OVER_BUDGET = "too many pods name many addresses in their annotations, so only its first count"
+
+
+def _excess(pod: Pod) -> tuple[int, int]:
+    """What its request and its claims take of the budget."""
+    asked = len(encode(pod.request)) - _FREE_BYTES if pod.request else 0
+    return max(0, asked), max(0, len(pod.claims) - _FREE_CLAIMS) * _BYTES_A_CLAIM
+
+
 class PodTable(PackedTable[Pod]):
     def __init__(self, listener: Listener) -> None:
         super().__init__(
@@ -148,6 +162,48 @@ class PodTable(PackedTable[Pod]):
         self._nodes = Numbering[str]()
         # The names of the pods that carry a request.
         self.waiting: set[str] = set()
+        self._charges: dict[str, int] = {}
+        # By namespace, with None for all together.
+        self._spent: Counter[str | None] = Counter()
+
+    def put_all(self, records: Sequence[Pod]) -> None:
+        super().put_all([*map(self._within_budget, records)])
+
+    def put(self, record: Pod) -> None:
+        super().put(self._within_budget(record))
+
+    def remove(self, name: str) -> None:
+        self._charge(name, 0)
+        super().remove(name)
+
+    def _within_budget(self, pod: Pod) -> Pod:
+        if pod.name in self._charges:
+            self._charge(pod.name, 0)
+        if pod.request is None and len(pod.claims) <= _FREE_CLAIMS:
+            return pod
+        for_request, for_claims = _excess(pod)
+        left = min(
+            NAMESPACE_BUDGET - self._spent[pod.namespace], CLUSTER_BUDGET - self._spent[None]
+        )
+        if for_request + for_claims <= left:
+            self._charge(pod.name, for_request + for_claims)
+            return pod
+        if pod.request and for_request:
+            pod = replace(pod, request=Request(uid=pod.request.uid, oversized=True))
+        if for_claims:
+            # Being unreadable, it keeps every allocation that names it.
+            claims = tuple(sorted({*pod.reported, *pod.annotated[:2]}))
+            pod = replace(pod, claims=claims, annotated=pod.annotated[:2], unreadable=OVER_BUDGET)
+        return pod
+
+    def _charge(self, name: str, cost: int) -> None:
+        change = cost - self._charges.pop(name, 0)
+        if cost:
+            self._charges[name] = cost
+        for account in (namespace_of(name), None) if change else ():
+            self._spent[account] += change
+            if not self._spent[account]:
+                del self._spent[account]
 
     def get(self, name: str) -> Pod | None:
         found = None

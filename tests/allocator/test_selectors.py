@@ -7,9 +7,13 @@ from ipamgc.core.selectors import (
     MAX_LENGTH,
     MAX_NESTING,
     InvalidSelectorError,
+    Selector,
+    SelectorIndex,
     SelectorLimitError,
     parse_selector,
+    selector_or_error,
 )
+from tests.allocator.states import State
 from tests.lab.processes import ROOT
 
 LABELS = {"zone": "east-1", "gpu": "", "in": "x", "has": "it's", "a.b/c_d-e": "1"}
@@ -86,3 +90,13 @@ parse_selector("has(a)")
 print("lark" in sys.modules)"""
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=ROOT)
     assert done.stdout.split() == ["False", "True"]
+
+
+def test_the_index_finds_exactly_the_selectors_that_match():
+    state, choices = State(0), {"a": ["1", "2", ""], "b": ["1", "x=1"], "c": ["12"]}
+    texts = [state._selector(choices) for _ in range(300)]
+    index, selectors = SelectorIndex(texts), [*map(selector_or_error, texts)]
+    valid = {1 << bit: s for bit, s in enumerate(selectors) if isinstance(s, Selector)}
+    assert 0 < index.broken == (1 << len(texts)) - 1 - sum(valid)
+    for labels in (state._labels(choices) for _ in range(60)):
+        assert index.matching(labels) == sum(bit for bit, s in valid.items() if s.matches(labels))

@@ -4,8 +4,11 @@ import ipaddress
 
 import pytest
 
+from ipamgc.cache import pods as pod_tables
+from ipamgc.cache.cache import Cache
 from ipamgc.cache.changes import Dirty
 from ipamgc.cache.tables import PackedTable
+from ipamgc.core.model import Pod, Request
 from ipamgc.engine.survey import Surveyor
 from tests.lab.world import World
 from tests.support import cache_of
@@ -66,3 +69,24 @@ async def test_a_full_scan_is_linear(shape, monkeypatch):
         rows.append(0)
         await Surveyor(cache).survey(Dirty(everything=True))
     assert rows[0] < rows[1] < 12 * rows[0]
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_long_annotations_are_kept_within_a_budget(listed, monkeypatch):
+    monkeypatch.setattr(pod_tables, "NAMESPACE_BUDGET", 10_000)
+    monkeypatch.setattr(pod_tables, "CLUSTER_BUDGET", 15_000)
+    table, long = Cache().pod_table, Request("é" * 2000)
+    pods = [Pod(f"{namespace}/{n}", request=long) for namespace in "ab" for n in range(3)]
+    pods.append(Pod("a/short", request=Request('["pool"]'), claims=(1, 2)))
+    pods.append(Pod("c/many", claims=tuple(range(1, 99)), reported=(50,), annotated=(7,)))
+    # The second time round, nothing may change.
+    for _ in range(2):
+        table.put_all(pods) if listed else [*map(table.put, pods)]
+        whole = [pod.name for pod in pods if table.get(pod.name) == pod]
+        assert (whole, table.changes) == (["a/0", "a/1", "b/0", "a/short"], len(pods))
+    assert table.get("a/2").request.oversized
+    assert (table.get("c/many").claims, table.unreadable) == ((7, 50), 1)
+
+    table.remove("a/0")
+    table.put(pods[2])
+    assert table.get("a/2") == pods[2]
