@@ -13,7 +13,7 @@ from ipamgc.cli.exits import plain_errors
 from ipamgc.cli.explain import explain
 from ipamgc.cli.release import release
 from ipamgc.cli.repair import repair
-from ipamgc.cli.run import run
+from ipamgc.cli.run import debug, run
 from ipamgc.cli.shared import examples
 
 
@@ -32,7 +32,7 @@ class _Commands(click.Group):
 @click.group(
     cls=_Commands,
     help="Find and free the IP addresses that Calico's IPAM has leaked.",
-    commands=[check, explain, release, repair, dump, run, crd],
+    commands=[check, explain, release, repair, dump, run, debug, crd],
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog=examples(
         "ipamgc check                  # why is my pool full?",

@@ -1,6 +1,8 @@
-"""`ipamgc run`."""
+"""`ipamgc run`, and `ipamgc debug`, which asks the controller that runs beside it."""
 
 import json
+import os
+import sys
 from typing import Any
 
 import click
@@ -8,7 +10,13 @@ import click
 from ipamgc import footprint
 from ipamgc.cli.shared import cluster_options, examples, parsed_by, plain_errors
 from ipamgc.core.times import parse_duration
+from ipamgc.errors import SetupError
 from ipamgc.kube.target import Target
+
+DEBUG_PORT = "127.0.0.1:6060"
+DEBUG_SOCKET = "/run/ipamgc/debug.sock"
+# The longest profile takes a minute.
+_DEBUG_SECONDS = 90
 
 
 def _host_and_port(text: str) -> tuple[str, int]:
@@ -16,6 +24,14 @@ def _host_and_port(text: str) -> tuple[str, int]:
     if not colon or not port.isdecimal() or int(port) > 65535:
         raise ValueError(f"{text!r} is not HOST:PORT, such as :9095 or 127.0.0.1:6060")
     return host.strip("[]"), int(port)
+
+
+def _debug_address(text: str) -> tuple[str, int] | str | None:
+    if text == "unix:":
+        raise ValueError(f"it needs a path, such as unix:{DEBUG_SOCKET}")
+    if text.startswith("unix:"):
+        return text.removeprefix("unix:")
+    return _host_and_port(text) if text else None
 
 
 def _lease_seconds(text: str) -> float:
@@ -34,7 +50,17 @@ def _initial_config(text: str) -> dict[str, Any]:
     return spec.model_dump(by_alias=True, exclude_unset=True)
 
 
+class _Run(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        from ipamgc.telemetry import memstats
+
+        # Here, since reading the options already imports libraries.
+        memstats.measure_imports()
+        return super().parse_args(ctx, args)
+
+
 @click.command(
+    cls=_Run,
     help="Run the controller. It starts in dry-run, and is configured by the IPAMGCConfig named "
     "default.",
     epilog=examples(
@@ -54,14 +80,12 @@ def _initial_config(text: str) -> dict[str, Any]:
 )
 @click.option(
     "--debug-listen",
-    metavar="HOST:PORT",
-    default="127.0.0.1:6060",
-    callback=parsed_by(lambda text: _host_and_port(text) if text else None),
+    metavar="HOST:PORT|unix:PATH",
+    default=DEBUG_PORT,
+    callback=parsed_by(_debug_address),
     help="For /debug/. Empty turns it off.",
 )
-@click.option(
-    "--namespace", envvar="POD_NAMESPACE", help="For the Lease and Events. Default: its own."
-)
+@click.option("--namespace", envvar="POD_NAMESPACE", help="For the Lease. Default: its own.")
 @click.option("--leader-elect/--no-leader-elect", default=True, help="Write only with the Lease.")
 @click.option(
     "--lease-duration",
@@ -118,3 +142,44 @@ def run(target: Target, log_level: str, log_format: str, **options: Any) -> None
         from ipamgc.operator.controller import Options
 
         asyncio.run(main.run(Options(target=target, **options)))
+
+
+@click.command(
+    help="Print a debug route of the controller beside it, for kubectl exec. PATH / lists them.",
+    epilog=examples("ipamgc debug /debug/memstats", "ipamgc debug /debug/pprof/heap > heap.pprof"),
+)
+@click.argument("path")
+@click.option(
+    "--address",
+    metavar="HOST:PORT|unix:PATH",
+    default="",
+    callback=parsed_by(_debug_address),
+    help=f"Its --debug-listen. Default: {DEBUG_SOCKET} if that exists, else {DEBUG_PORT}.",
+)
+def debug(path: str, address: tuple[str, int] | str | None) -> None:
+    # No aiohttp: this process counts against the controller's memory limit.
+    import socket
+    from http.client import HTTPConnection, HTTPException
+    from urllib.parse import quote
+
+    if address is None:
+        address = DEBUG_SOCKET if os.path.exists(DEBUG_SOCKET) else _host_and_port(DEBUG_PORT)
+    connection = HTTPConnection("localhost")
+    try:
+        if isinstance(address, str):
+            connection.sock = socket.socket(socket.AF_UNIX)
+            connection.sock.connect(address)
+        else:
+            connection.sock = socket.create_connection((address[0] or "localhost", address[1]))
+        connection.sock.settimeout(_DEBUG_SECONDS)
+        connection.request("GET", quote(f"/{path.lstrip('/')}", safe="/?=&%"))
+        reply = connection.getresponse()
+        body = reply.read()
+    except (OSError, HTTPException) as error:
+        place = address if isinstance(address, str) else f"{address[0]}:{address[1]}"
+        raise SetupError(f"No answer from {place} ({error}): see --address") from None
+    if reply.status != 200:
+        raise SetupError(f"{path} gave {reply.status}: {body.decode(errors='replace').strip()}")
+    if sys.stdout.isatty() and reply.getheader("Content-Type") == "application/octet-stream":
+        raise SetupError("A profile is binary: send it to a file, or add ?debug=1 for text")
+    sys.stdout.buffer.write(body)

@@ -208,7 +208,6 @@ class Controller:
         self._kopf = KopfThread(
             options.target.pinned_to(client.connection),
             identity=identity,
-            namespace=namespace,
             on_config=self._config.noticed,
         )
         self._status = StatusWriter(client, self.state, self._decisions, self._config.reread)

@@ -1,25 +1,47 @@
 """What --debug-listen serves: findings, memory figures and profiles."""
 
 import asyncio
+import itertools
 import math
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
+import structlog
 from aiohttp import web
 
 from ipamgc.operator.controller import Controller
 from ipamgc.operator.endpoints import findings_document
-from ipamgc.telemetry import profiles
-from ipamgc.telemetry.memstats import process_stats
+from ipamgc.telemetry import memstats, profiles
 from ipamgc.telemetry.profiles import Profile
 
+log = structlog.get_logger()
+
 LONGEST_PROFILE_SECONDS = 60
+_FINDINGS_MEASURED = 200
+_NEAR_LIMIT = 0.9
+_LIMIT_CHECK_SECONDS = 0.5
+
+
+def memory_parts(controller: Controller) -> memstats.Parts:
+    some = itertools.islice(controller.entries(), _FINDINGS_MEASURED)
+    sizes = [memstats.size_of(entry) for entry, _ in some]
+    findings = sum(sizes) / max(1, len(sizes)) * controller.state().engine.findings
+    return memstats.breakdown(controller.cache_bytes(), round(findings))
+
+
+async def log_memory_near_limit(parts: Callable[[], memstats.Parts]) -> None:
+    """Once, since an OOM kill leaves nothing to ask."""
+    while not 0 < memstats.memory_limit() * _NEAR_LIMIT <= memstats.resident_bytes()[0]:  # noqa: ASYNC110
+        await asyncio.sleep(_LIMIT_CHECK_SECONDS)
+    sizes = {"/".join(path): size for path, size in parts().most_common()}
+    log.warning("memory is near its limit", limit=memstats.memory_limit(), bytes=sizes)
 
 
 def _memory_figures(controller: Controller) -> dict[str, Any]:
     engine, sizes = controller.state().engine, controller.cache_bytes()
     return {
-        **process_stats(),
+        **memstats.process_stats(),
         "caches": {name: {"objects": n, "bytes": sizes[name]} for name, n in engine.cached.items()},
         "findings": engine.findings,
         "blocksJudged": engine.blocks_judged,
@@ -27,46 +49,51 @@ def _memory_figures(controller: Controller) -> dict[str, Any]:
     }
 
 
+async def _send(request: web.Request, profile: Profile) -> web.Response:
+    if request.query.get("debug", "0") != "0":
+        return web.Response(text=await asyncio.to_thread(profile.as_text))
+    return web.Response(body=await asyncio.to_thread(profile.as_pprof))
+
+
 def debug_routes(controller: Controller) -> list[web.RouteDef]:
     profiling, listing = asyncio.Lock(), asyncio.Lock()
 
-    async def memstats(request: web.Request) -> web.Response:
+    async def figures(request: web.Request) -> web.Response:
         return web.json_response(_memory_figures(controller))
 
     async def findings(request: web.Request) -> web.Response:
         async with listing:
             return await findings_document(controller)
 
-    def profiler(
-        take: Callable[[float], Awaitable[Profile]], default_seconds: float
-    ) -> Callable[[web.Request], Awaitable[web.Response]]:
-        async def handle(request: web.Request) -> web.Response:
-            try:
-                seconds = float(request.query.get("seconds", default_seconds))
-            except ValueError:
-                seconds = math.nan
-            if not 0 <= seconds <= LONGEST_PROFILE_SECONDS:
-                text = f"seconds must be a number from 0 to {LONGEST_PROFILE_SECONDS}\n"
-                return web.Response(status=400, text=text)
-            if profiling.locked():
-                return web.Response(status=429, text="another profile is being taken\n")
-            async with profiling:
-                profile = await take(seconds)
-                if request.query.get("debug", "0") != "0":
-                    return web.Response(text=await asyncio.to_thread(profile.as_text))
-                return web.Response(body=await asyncio.to_thread(profile.as_pprof))
+    async def window(
+        take: Callable[[float], Awaitable[Profile]], request: web.Request
+    ) -> web.Response:
+        try:
+            seconds = float(request.query.get("seconds", 30))
+        except ValueError:
+            seconds = math.nan
+        if not 0 <= seconds <= LONGEST_PROFILE_SECONDS:
+            text = f"seconds must be a number from 0 to {LONGEST_PROFILE_SECONDS}\n"
+            return web.Response(status=400, text=text)
+        if profiling.locked():
+            return web.Response(status=429, text="another profile is being taken\n")
+        async with profiling:
+            return await _send(request, await take(seconds))
 
-        return handle
+    async def heap(request: web.Request) -> web.Response:
+        if "seconds" in request.query:
+            return await window(profiles.heap_profile, request)
+        return await _send(request, profiles.memory_profile(memory_parts(controller)))
 
-    async def tasks(seconds: float) -> Profile:
-        return profiles.task_profile()
+    async def tasks(request: web.Request) -> web.Response:
+        return await _send(request, profiles.task_profile())
 
     routes = [
         web.get("/debug/findings", findings),
-        web.get("/debug/memstats", memstats),
-        web.get("/debug/pprof/heap", profiler(profiles.heap_profile, 10)),
-        web.get("/debug/pprof/profile", profiler(profiles.cpu_profile, 30)),
-        web.get("/debug/pprof/tasks", profiler(tasks, 0)),
+        web.get("/debug/memstats", figures),
+        web.get("/debug/pprof/heap", heap),
+        web.get("/debug/pprof/profile", partial(window, profiles.cpu_profile)),
+        web.get("/debug/pprof/tasks", tasks),
     ]
     index = "".join(f"{route.path}\n" for route in routes)
 

@@ -56,18 +56,29 @@ class _Pause:
         self._last = monotonic()
 
 
+def _session(client: Client) -> Any:
+    """kopf says that our resource is in its Events' namespace, so kubectl describe misses them."""
+    session: Any = client.session()
+    send = session.request
+
+    def request(*, json: Body | None = None, **options: Any) -> Any:
+        (json or {}).get("involvedObject", {}).pop("namespace", None)
+        return send(json=json, **options)
+
+    session.request = request
+    return session
+
+
 class KopfThread:
     def __init__(
         self,
         target: Target,
         *,
         identity: str,
-        namespace: str,
         on_config: Callable[[Body | None], None],
     ) -> None:
         """`on_config` runs on the caller's loop, with what the watch saw. None is a deletion."""
-        self._target, self._identity, self._namespace = target, identity, namespace
-        self._on_config = on_config
+        self._target, self._identity, self._on_config = target, identity, on_config
         self._callers_loop = asyncio.get_running_loop()
         self._loop = asyncio.new_event_loop()
         self._client: Client | None = None
@@ -152,12 +163,8 @@ class KopfThread:
         @kopf.on.login(registry=registry)
         async def login(**_: Any) -> kopf.AiohttpSession:
             await pause.wait()
-            sessions[:] = [client.session()]  # kopf has closed the one before.
-            return kopf.AiohttpSession(
-                server=client.connection.server,
-                aiohttp_session=sessions[0],
-                default_namespace=self._namespace,
-            )
+            sessions[:] = [_session(client)]  # kopf has closed the one before.
+            return kopf.AiohttpSession(server=client.connection.server, aiohttp_session=sessions[0])
 
         @kopf.on.event(config.GROUP, config.VERSION, config.PLURAL, registry=registry)
         async def config_changed(body: kopf.Body, type: str | None, **_: Any) -> None:

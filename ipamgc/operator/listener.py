@@ -1,8 +1,11 @@
 """An HTTP listener on which no client can take more than a little memory, for a little time."""
 
 import asyncio
+import errno
 import logging
-from collections.abc import AsyncIterator
+import os
+import socket
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import cast
 
@@ -10,6 +13,9 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from ipamgc.errors import SetupError
+
+# A host and a port, or the path of a Unix socket.
+Address = tuple[str, int] | str
 
 # Above the accept backlog, so that a burst cannot push out a probe before it has been read.
 MAX_CONNECTIONS = 200
@@ -74,10 +80,23 @@ async def _close_after(request: web.Request, response: web.StreamResponse) -> No
     response.force_close()
 
 
+async def _bind(new_connection: Callable[[], asyncio.Protocol], address: Address) -> asyncio.Server:
+    loop = asyncio.get_running_loop()
+    if isinstance(address, tuple):
+        return await loop.create_server(new_connection, address[0] or None, address[1])
+    # asyncio replaces any socket that it finds, and only a stale one should be.
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        if probe.connect_ex(address) in (0, errno.EAGAIN):
+            raise OSError("another process listens there")
+    server = await loop.create_unix_server(new_connection, address, start_serving=False)
+    os.chmod(address, 0o600)
+    await server.start_serving()
+    return server
+
+
 @asynccontextmanager
-async def serve(
-    routes: list[web.RouteDef], address: tuple[str, int], flag: str
-) -> AsyncIterator[None]:
+async def serve(routes: list[web.RouteDef], address: Address, flag: str) -> AsyncIterator[None]:
     application = web.Application()
     application.add_routes(routes)
     application.on_response_prepare.append(_close_after)
@@ -97,13 +116,12 @@ async def serve(
     await runner.setup()
     new_handler, connections = cast(web.Server, runner.server), dict[asyncio.Transport, None]()
     try:
-        server = await asyncio.get_running_loop().create_server(
-            lambda: _BoundedConnection(new_handler(), connections), address[0] or None, address[1]
-        )
+        server = await _bind(lambda: _BoundedConnection(new_handler(), connections), address)
     except OSError as error:
         await runner.cleanup()
+        place = address if isinstance(address, str) else f"{address[0]}:{address[1]}"
         raise SetupError(
-            f"Cannot listen on {address[0]}:{address[1]} ({error.strerror}): "
+            f"Cannot listen on {place} ({error.strerror or error}): "
             f"choose another address with {flag}"
         ) from None
     try:

@@ -15,7 +15,7 @@ from ipamgc.errors import RequestError, SetupError
 from ipamgc.kube.client import Client
 from ipamgc.kube.resources import ACCESS_REVIEWS, CONFIGS, LEASES, Resource
 from ipamgc.operator.controller import LEASE_NAME, Controller, Options
-from ipamgc.operator.debug import debug_routes
+from ipamgc.operator.debug import debug_routes, log_memory_near_limit, memory_parts
 from ipamgc.operator.endpoints import public_routes
 from ipamgc.operator.listener import serve
 from ipamgc.timing import Backoff, for_each
@@ -90,10 +90,13 @@ _EXIT_SECONDS = 9.5
 
 
 async def run(options: Options) -> None:
+    footprint.imports_done()
     async with Client.connect(options.target) as client, AsyncExitStack() as stack:
         controller = Controller(client, options)
         stopping = _stop_on_signals(controller)
         await _listen(stack, controller, options)
+        watching = asyncio.create_task(log_memory_near_limit(lambda: memory_parts(controller)))
+        stack.callback(watching.cancel)
         lease_namespace = controller.namespace if options.leader_elect else None
         check = asyncio.create_task(preflight(client, stack, lease_namespace=lease_namespace))
         either: list[asyncio.Future[Any]] = [check, stopping]
@@ -102,7 +105,6 @@ async def run(options: Options) -> None:
             return
         store = check.result()
         log.info("starting", version=__version__, identity=controller.identity)
-        footprint.imports_done()
         controller.start(store)
         try:
             await stopping

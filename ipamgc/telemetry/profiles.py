@@ -4,10 +4,12 @@ import asyncio
 import gzip
 import signal
 import time
+import traceback
 import tracemalloc
-from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache, lru_cache
+from itertools import islice
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, NoReturn
@@ -15,7 +17,7 @@ from typing import Any, NamedTuple, NoReturn
 import structlog
 
 from ipamgc.protobuf import declare
-from ipamgc.telemetry.memstats import memory_limit, resident_bytes
+from ipamgc.telemetry.memstats import Parts, memory_limit, resident_bytes
 
 _PB = declare(
     "pprof",
@@ -91,7 +93,9 @@ class Profile:
         lines = [f"{kind}: {total} {unit} in all", *([self.comment] if self.comment else [])]
         for stack, values in sorted(self.samples.items(), key=lambda item: -item[1][-1]):
             lines += ["", f"{values[-1]} {unit}"]
-            lines += [f"    {frame.function}  {frame.file}:{frame.line}" for frame in stack]
+            lines += [
+                f"    {name}  {file}:{line}".removesuffix("  :0") for name, file, line in stack
+            ]
         return "\n".join(lines) + "\n"
 
 
@@ -105,27 +109,22 @@ _TRACER_BUDGET_BYTES = 8 << 20
 _GUARD_SECONDS = 0.05
 
 
+@lru_cache(maxsize=1024)
 def _frame(code: CodeType, line: int | None) -> Frame:
     return Frame(f"{Path(code.co_filename).stem}.{code.co_qualname}", code.co_filename, line or 0)
 
 
 async def cpu_profile(seconds: float) -> Profile:
     """Samples the main thread, where all our work is done, each time 10 ms of CPU are spent."""
-    stacks: Counter[tuple[tuple[CodeType, int | None], ...]] = Counter()
-    spent: Counter[tuple[tuple[CodeType, int | None], ...]] = Counter()
+    profile = Profile([("samples", "count"), ("cpu", "nanoseconds")], seconds=seconds)
     last = time.process_time_ns()
 
-    def sample(number: int, frame: FrameType | None) -> None:
+    def sample(number: int, innermost: FrameType | None) -> None:
         nonlocal last
-        stack: list[tuple[CodeType, int | None]] = []
-        while frame and len(stack) < _DEEPEST_STACK:
-            stack.append((frame.f_code, frame.f_lineno))
-            frame = frame.f_back
+        frames = islice(traceback.walk_stack(innermost), _DEEPEST_STACK)
         # Signals merge during a long call into C, so weigh by the clock and not by the count.
-        now = time.process_time_ns()
-        stacks[tuple(stack)] += 1
-        spent[tuple(stack)] += now - last
-        last = now
+        before, last = last, time.process_time_ns()
+        profile.add(tuple(_frame(frame.f_code, line) for frame, line in frames), 1, last - before)
 
     signal.signal(signal.SIGPROF, sample)
     signal.setitimer(signal.ITIMER_PROF, _SAMPLE_SECONDS, _SAMPLE_SECONDS)
@@ -135,9 +134,6 @@ async def cpu_profile(seconds: float) -> Profile:
         signal.setitimer(signal.ITIMER_PROF, 0)
         # Not the default action: for a signal still on its way, that would end the process.
         signal.signal(signal.SIGPROF, signal.SIG_IGN)
-    profile = Profile([("samples", "count"), ("cpu", "nanoseconds")], seconds=seconds)
-    for stack, count in stacks.items():
-        profile.add(tuple(_frame(*frame) for frame in stack), count, spent[stack])
     return profile
 
 
@@ -150,6 +146,15 @@ def task_profile() -> Profile:
             stack.append(_frame(frame.f_code, frame.f_lineno))
             awaited = getattr(awaited, "cr_await", None) or getattr(awaited, "gi_yieldfrom", None)
         profile.add(tuple(reversed(stack)) or (Frame(task.get_name(), "", 0),), 1)
+    return profile
+
+
+def memory_profile(parts: Parts) -> Profile:
+    profile = Profile([("inuse_space", "bytes")])
+    for path, size in parts.items():
+        # Whole paths as names, or pprof would draw one node for all that are called "objects".
+        names = ["/".join(path[:depth]) for depth in range(len(path), 0, -1)]
+        profile.add(tuple(Frame(name, "", 0) for name in (*names, "RSS")), size)
     return profile
 
 
@@ -193,14 +198,11 @@ async def heap_profile(seconds: float) -> Profile:
 
 
 def _add_heap_samples(profile: Profile, snapshot: tracemalloc.Snapshot) -> None:
-    names: dict[str, dict[int, str]] = {}
+    names_in = cache(_function_names)
 
     def frame(traced: tracemalloc.Frame) -> Frame:
-        file = traced.filename
-        if file not in names:
-            names[file] = _function_names(file)
-        function = names[file].get(traced.lineno, "<unknown>")
-        return Frame(f"{Path(file).stem}.{function}", file, traced.lineno)
+        file, line = traced.filename, traced.lineno
+        return Frame(f"{Path(file).stem}.{names_in(file).get(line, '<unknown>')}", file, line)
 
     for statistic in snapshot.statistics("traceback"):
         stack: Stack = tuple(map(frame, reversed(statistic.traceback)))

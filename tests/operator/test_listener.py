@@ -1,9 +1,17 @@
 import asyncio
+import socket
+import stat
+import tempfile
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from aiohttp import web
+from click.testing import CliRunner
 
+from ipamgc.cli import run
+from ipamgc.cli.main import main
+from ipamgc.errors import SetupError
 from ipamgc.operator import listener
 from tests.lab.processes import free_port
 
@@ -86,3 +94,63 @@ async def test_a_probe_is_answered_while_every_connection_is_held(connect):
     assert (await until_closed(await connect(START + b"\r\n"))).endswith(b"ok")
     assert [await until_closed(reader) for reader in held[:8]] == [b""] * 8
     assert not any(reader.at_eof() for reader in held[8:])
+
+
+@pytest.fixture
+def socket_path():
+    # A socket's path is at most about 100 bytes, and pytest's folders are longer.
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder, "debug.sock")
+
+
+def answering(body, address):
+    async def answer(request):
+        return web.Response(body=body + request.query_string.encode())
+
+    return listener.serve([web.get("/debug/x", answer)], address, "--debug-listen")
+
+
+async def debug(*arguments):
+    return await asyncio.to_thread(CliRunner().invoke, main, ["debug", *arguments])
+
+
+async def test_a_socket_is_private_and_replaces_only_a_stale_one(socket_path):
+    with socket.socket(socket.AF_UNIX) as stale:
+        stale.bind(str(socket_path))
+    async with answering(b"first", str(socket_path)):
+        assert stat.S_IMODE(socket_path.stat().st_mode) == 0o600
+        with pytest.raises(SetupError, match="another process listens there"):
+            async with answering(b"second", str(socket_path)):
+                pass
+        assert (await debug("/debug/x", f"--address=unix:{socket_path}")).stdout == "first"
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("file", "in use"), ("no/folder", "No such"), ("x" * 120, "too long")]
+)
+async def test_a_path_that_cannot_be_a_socket_is_refused(socket_path, name, cause):
+    socket_path.with_name("file").write_text("kept")
+    with pytest.raises(SetupError, match=f"{cause}.*--debug-listen"):
+        async with answering(b"", str(socket_path.parent / name)):
+            pass
+    assert socket_path.with_name("file").read_text() == "kept"
+
+
+async def test_debug_prefers_the_socket_and_prints_every_byte(socket_path, monkeypatch):
+    port, binary = free_port(), bytes(range(256))
+    monkeypatch.setattr(run, "DEBUG_SOCKET", str(socket_path))
+    monkeypatch.setattr(run, "DEBUG_PORT", f"127.0.0.1:{port}")
+    async with answering(b"port", ("127.0.0.1", port)):
+        assert (await debug("debug/x")).stdout == "port"
+        async with answering(binary, str(socket_path)):
+            assert (await debug("/debug/x?a=1&b=2")).stdout_bytes == binary + b"a=1&b=2"
+            assert (await debug("/debug/x", f"--address=127.0.0.1:{port}")).stdout == "port"
+            missing = await debug("/debug/no such\nroute")
+    assert (missing.exit_code, missing.stdout, "gave 404" in missing.stderr) == (2, "", True)
+    for address, cause in [
+        (f"unix:{socket_path}", f"No answer from {socket_path}"),
+        ("unix:", "needs a path"),
+        ("6060", "not HOST:PORT"),
+    ]:
+        refused = await debug("/debug/x", f"--address={address}")
+        assert (refused.exit_code, cause in refused.stderr) == (2, True)

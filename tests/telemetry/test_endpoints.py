@@ -1,13 +1,21 @@
+import asyncio
 import gzip
+import json
+import re
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
+from structlog.testing import capture_logs
 
+from ipamgc.operator import debug
+from ipamgc.telemetry import memstats
+from tests.lab import proxy as faults
 from tests.lab import world
 from tests.lab.processes import ROOT, eventually
-from tests.lab.product import QUICK
+from tests.lab.product import QUICK, ipamgc
 from tests.support import LEAK, LIVE, RELEASED, leaky_world, settles
 
 
@@ -97,6 +105,78 @@ def test_profiles_are_bounded_and_taken_one_at_a_time(lab, start):
     assert b"Reflector.run" in controller.get("/debug/pprof/tasks?debug=1").data
 
 
+def test_kubectl_describe_shows_the_events(lab, start):
+    lab.plant(leaky_world())
+    start("--namespace=kube-system")
+    eventually(lambda: lab.api.list("Event", fieldSelector="reason=Released"))
+    events = lab.run("kubectl", "describe", "ipamgcconfig").stdout.partition("\nEvents:")[2]
+    assert re.search(rf"Normal +Released .* ipamgc +Collected .*{LEAK}", events)
+
+
+def test_the_configuration_is_still_watched_when_events_are_denied(lab, proxy, start):
+    lab.plant(leaky_world())
+    proxy.on("create", "events", faults.answer(403))
+    controller = start()
+    eventually(lambda: controller.metric("ipamgc_api_requests_total", verb="create", code="403"))
+    lab.configure(dryRun=True)
+    eventually(lambda: controller.metric("ipamgc_dry_run") == 1, timeout=30)
+    assert controller.get("/healthz").status == 200
+    assert controller.logged("the configuration watch failed; restarting it") == []
+
+
+@pytest.mark.skipif(not Path("/proc/self/smaps").exists(), reason="it reads Linux's /proc")
+def test_the_heap_profile_explains_the_whole_process_over_a_socket(lab, start):
+    def ask(path):
+        return ipamgc("debug", path, f"--address=unix:{lab.folder}/debug.sock").stdout
+
+    lab.plant(leaky_world())
+    lab.configure(**QUICK)
+    start(f"--debug-listen=unix:{lab.folder}/debug.sock", kubeconfig=lab.kubeconfig)
+    found = re.findall(r"\n(\d+) bytes\n +(.+)", ask("/debug/pprof/heap?debug=1"))
+    parts, stats = {name: int(size) for size, name in found}, json.loads(ask("/debug/memstats"))
+    assert sum(parts.values()) == pytest.approx(stats["rssBytes"], rel=0.03)
+    assert parts.get("unexplained", 0) < 0.15 * stats["rssBytes"]
+    assert parts["tables/pods"] == stats["caches"]["pods"]["bytes"]
+    assert parts.keys() >= {
+        "interpreter/objects",
+        "libraries/kopf/objects",
+        "libraries/pydantic_core/mapped files",
+        "findings",
+        "buffers/TLS",
+        "allocator/Python's pools",
+    }
+
+
+def test_freed_memory_is_held_by_the_allocator_and_unknown_memory_is_unexplained():
+    def measured():
+        parts = memstats.breakdown({}, 0)
+        return parts["unexplained",], parts["allocator", "Python's pools"]
+
+    before, _ = measured()
+    records = [bytes(200) for _ in range(200_000)]
+    unexplained, held = measured()
+    # Those that stay keep each arena from going back to the system.
+    del records[1::2]
+    assert measured()[1] - held == pytest.approx(100_000 * 240, rel=0.1)
+    assert unexplained - before == pytest.approx(200_000 * 248, rel=0.1)
+
+
+async def test_the_breakdown_is_logged_once_near_the_limit(monkeypatch):
+    monkeypatch.setattr(debug, "_LIMIT_CHECK_SECONDS", 0)
+    limits = [0, 2 * memstats.resident_bytes()[0], memstats.resident_bytes()[0]]
+    monkeypatch.setattr(memstats, "memory_limit", lambda: limits[0])
+    with capture_logs() as lines:
+        watch = asyncio.create_task(
+            debug.log_memory_near_limit(lambda: memstats.breakdown({"pods": 5}, 0))
+        )
+        while len(limits) > 1:
+            await asyncio.sleep(0.01)
+            assert lines == []
+            del limits[0]
+        await watch
+    assert [(line["limit"], line["bytes"]["tables/pods"]) for line in lines] == [(limits[0], 5)]
+
+
 def test_heap_tracing_from_the_start_shows_the_cache_being_built(lab, start):
     lab.plant(leaky_world())
     controller = start("--trace-heap")
@@ -109,6 +189,7 @@ def test_go_tool_pprof_reads_every_profile(lab, start, tmp_path):
     lab.plant(leaky_world())
     controller = start()
     for path, kind in (
+        ("heap", "inuse_space"),
         ("heap?seconds=3", "inuse_space"),
         ("profile?seconds=2", "cpu"),
         ("tasks", "tasks"),
@@ -121,4 +202,5 @@ def test_go_tool_pprof_reads_every_profile(lab, start, tmp_path):
         command = ["go", "tool", "pprof", "-top", tmp_path / "profile"]
         top = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         assert f"Type: {kind}" in top
-        assert "BaseEventLoop._run_once" in top or "Reflector.run" in top
+        wanted = "libraries/kopf" if path == "heap" else r"BaseEventLoop._run_once|Reflector.run"
+        assert re.search(wanted, top)
