@@ -1,4 +1,4 @@
-"""`make node-test`: runs the scenarios inside a real one-node cluster. Arguments go to pytest.
+"""`make node-test`: runs the scenarios inside a real three-node cluster. Arguments go to pytest.
 
 docs/real-node.md describes it.
 """
@@ -20,13 +20,17 @@ from tests.node.host import FOLDER, LOGS, STATE, Denied, ask, run, skip
 # `pytest` never meets them.
 _PYTEST = """-m pytest --noconftest -p tests.node.fixtures -p no:cacheprovider --verbose
     -o python_files=tests/node/scenarios/*.py -o testpaths=tests/node/scenarios -o timeout=900"""
-_UNSHARE = """setpriv --pdeathsig=KILL unshare --net --mount --propagation=private --uts --ipc
-    --pid --fork --kill-child --mount-proc"""
+_UNSHARE = f"setpriv --pdeathsig=KILL {isolation.UNSHARE}"
+_CALICO = ("calico", "calico-ipam", "calico-node")
 _GLOBAL_SYSCTLS = (
     *isolation.KUBELET_SYSCTLS,
     "fs/inotify/max_user_instances",
     "fs/inotify/max_user_watches",
+    "kernel/unprivileged_bpf_disabled",
+    "net/core/bpf_jit_enable",
     "net/ipv4/ip_forward",
+    "net/ipv6/conf/all/forwarding",
+    "net/netfilter/nf_conntrack_acct",
     "net/netfilter/nf_conntrack_buckets",
     "net/netfilter/nf_conntrack_max",
 )
@@ -35,9 +39,11 @@ _GLOBAL_SYSCTLS = (
 def _check_the_machine():
     if sys.platform != "linux" or os.geteuid() != 0:
         raise Denied("it needs root on Linux")
-    if not (calico.program("calico") and calico.program("calico-ipam")):
-        raise Denied("CALICO_BIN must name a folder that holds calico and calico-ipam")
+    if not all(map(calico.program, _CALICO)):
+        raise Denied(f"CALICO_BIN must name a folder that holds {', '.join(_CALICO)}")
     ask(*_UNSHARE.split(), "--cgroup", "true")
+    vxlan = "ip link add probe type vxlan id 1 dstport 4789"
+    ask(*_UNSHARE.split(), *vxlan.split())
     packages.unpack()
     packages.run_unpacked("true", failure=Denied)
 
@@ -62,12 +68,12 @@ def _environment():
     }
 
 
-def _run_the_node(cgroup_folders, command):
+def _run_the_hub(cgroup_folders, command):
     for folder in (STATE, LOGS):
         run("rm", "-rf", "--one-file-system", folder)
         folder.mkdir()
-    init = [sys.executable, "-m", "tests.node.init", *cgroup_folders, "--", *command]
-    signal.signal(signal.SIGINT, lambda *_: None)  # pytest gets it too, and ends the node.
+    init = [sys.executable, "-m", "tests.node.init", isolation.HUB, *cgroup_folders, "--", *command]
+    signal.signal(signal.SIGINT, lambda *_: None)  # pytest gets it too, and ends the cluster.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     return subprocess.run([*_UNSHARE.split(), *init], env=_environment(), cwd=ROOT).returncode
 
@@ -78,19 +84,19 @@ def main():
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            sys.exit(f"Another node is running from {FOLDER}.")
+            sys.exit(f"Another cluster is running from {FOLDER}.")
         _check_the_machine()
         before = _sysctls()
-        tool("kubelet"), tool("helm")  # The node itself can download nothing.
+        tool("kubelet"), tool("helm")  # The cluster itself can download nothing.
         images.build()
         try:
             with cgroups.child(f"ipamgc-node-{os.getpid()}") as folders:
-                code = _run_the_node(folders, [sys.executable, *_PYTEST.split(), *sys.argv[1:]])
+                code = _run_the_hub(folders, [sys.executable, *_PYTEST.split(), *sys.argv[1:]])
         finally:
             run("rm", "-rf", "--one-file-system", STATE)
     changed = before.items() - _sysctls().items()
     assert not changed, f"kernel settings have changed from {changed}"
-    print(f"The node's logs are in {LOGS}.")
+    print(f"The cluster's logs are in {LOGS}.")
     return code
 
 

@@ -1,4 +1,4 @@
-"""The node's control group: a child of the caller's, so the machine's limits still apply."""
+"""The cluster's control group: a child of the caller's, so the machine's limits still apply."""
 
 import os
 import time
@@ -9,6 +9,8 @@ from tests.node.host import Denied, ask
 
 MOUNT = Path("/sys/fs/cgroup")
 MEMORY_CAP = 4 << 30
+# A group competes for the CPU as one process would. This one holds four machines.
+_MACHINES = 4
 _V1 = frozenset(("cpu", "cpuacct", "cpuset", "memory", "devices", "freezer", "blkio", "pids"))
 _V2 = ("cpu", "cpuset", "memory", "pids")
 _DELEGATE = "run it as: systemd-run --scope --same-dir -p Delegate=yes make node-test"
@@ -48,6 +50,18 @@ def child(name, mount=MOUNT, paths=None):
         yield folders
 
 
+def nested(name):
+    """For the hub: the folders of a node's group. They go with the cluster's own."""
+    make = _child_v2 if version() == 2 else _child_v1
+    return make(name, MOUNT, dict.fromkeys(_ours(), ""), ExitStack())
+
+
+def folders_of(pid):
+    paths = memberships(Path(f"/proc/{pid}/cgroup").read_text())
+    hierarchies = [""] if version() == 2 else _v1_hierarchies(paths)
+    return [MOUNT / hierarchy / paths[hierarchy] for hierarchy in hierarchies]
+
+
 def _make(folder, undo):
     folder.mkdir()
     undo.callback(_remove, folder)
@@ -65,6 +79,8 @@ def _child_v1(name, mount, paths, undo):
                 (folder / file).write_text((folder.parent / file).read_text())
         if "memory" in hierarchy.split(","):
             (folder / "memory.limit_in_bytes").write_text(str(MEMORY_CAP))
+        if "cpu" in hierarchy.split(","):
+            (folder / "cpu.shares").write_text(str(1024 * _MACHINES))
     return folders
 
 
@@ -83,6 +99,7 @@ def _child_v2(name, mount, paths, undo):
         undo.callback(_pass_on, parent, "-", withheld)
     folder = _make(parent / name, undo)
     (folder / "memory.max").write_text(str(MEMORY_CAP))
+    (folder / "cpu.weight").write_text(str(100 * _MACHINES))
     return [folder]
 
 
@@ -107,13 +124,22 @@ def _remove(folder):
         time.sleep(0.2)
 
 
+def empty(folders):
+    """Makes a node's group as new, once all its processes have ended."""
+    for folder in map(Path, folders):
+        for group in [entry for entry in folder.iterdir() if entry.is_dir()]:
+            _remove(group)
+        if version() == 2:
+            _pass_on(folder, "-", _words(folder / "cgroup.subtree_control"))
+
+
 def join(folders):
     for folder in folders:
         _move([str(os.getpid())], Path(folder))
 
 
 def mount_own(wanted_version):
-    """For PID 1, in the node's cgroup namespace, where only our own sub-trees can be seen."""
+    """For a PID 1, in its cgroup namespace, where only our own sub-trees can be seen."""
     if wanted_version == 2:
         ask("mount", "-t", "cgroup2", "cgroup2", MOUNT)
         # To the kernel this is no root, so it too must be empty to pass controllers on.

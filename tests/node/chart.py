@@ -1,71 +1,103 @@
-"""The chart, installed with Helm, and its Pod seen from outside."""
+"""The chart, installed with Helm, and its Pods seen from outside."""
 
 import json
 import time
-from pathlib import Path
+from contextlib import suppress
+from datetime import datetime
+
+import urllib3
 
 from tests.lab.api import key_of
 from tests.lab.processes import ROOT, eventually
-from tests.lab.product import ipamgc
+from tests.node import isolation
+from tests.node.cluster import condition, nothing_left, together
 from tests.node.images import IPAMGC
 
 # Longer than any ADD here, which is what the 3-minute floor ensures in a real cluster.
 GRACE = 8
+LEASE_RENEWAL = 10
 ENFORCING = {
     "dryRun": False,
     "leakGracePeriod": f"{GRACE}s",
+    "deletedNodeGracePeriod": f"{GRACE}s",
     "orphanGracePeriod": f"{GRACE}s",
     "unsafeShortGrace": True,
-    "sync": {"minInterval": "1s", "fullScanInterval": "5s"},
+    "sync": {"minInterval": "1s", "fullScanInterval": "3s"},
 }
+REPAIRING = {"enabled": True, "gracePeriod": "2s"}
+SOURCE = ROOT / "charts/ipamgc"
 _RELEASE = ("ipamgc", "--namespace=kube-system")
 
 
 class Chart:
-    def __init__(self, node):
-        self._node, self._logs = node, {}
+    def __init__(self, cluster):
+        self._cluster, self._logs, self._since = cluster, {}, time.time()
 
-    def install(self, *, config=None, **values):
-        self._helm("install", {"config": ENFORCING | (config or {})} | values)
-        self._node.condition("Ready", "True")
+    def install(self, *, config=None, on=None, source=SOURCE, image=IPAMGC, **values):
+        """On node1, unless other nodes are given."""
+        nodes = on or [self._cluster.node1]
+        if len(nodes) == 1:
+            values["nodeSelector"] = {"kubernetes.io/hostname": nodes[0].name}
+        together(lambda node: node.load(image), nodes)
+        self._helm("install", source, image, {"config": ENFORCING | (config or {})} | values)
+        self._cluster.condition("Ready", "True")
         return self
 
-    def upgrade(self, **values):
-        self._helm("upgrade", values, "--reuse-values")
+    def upgrade(self, *, source=SOURCE, **values):
+        self._helm("upgrade", source, IPAMGC, values, "--reset-then-reuse-values")
 
-    def _helm(self, verb, values, *flags):
-        repository, tag = IPAMGC.split(":")
+    def _helm(self, verb, source, image, values, *flags):
+        repository, tag = image.split(":")
         image = {"repository": repository, "tag": tag, "pullPolicy": "Never"}
-        values = {"image": image, "readinessProbe": {"periodSeconds": 2}} | values
-        flags += ("--values=-", "--wait", "--timeout=2m")
-        self._node.run(
-            "helm", verb, *_RELEASE, ROOT / "charts/ipamgc", *flags, input=json.dumps(values)
-        )
+        values = {"image": image, "readinessProbe": {"periodSeconds": 1}} | values
+        flags += ("--values=-", "--wait", "--timeout=3m")
+        self._cluster.run("helm", verb, *_RELEASE, source, *flags, input=json.dumps(values))
 
     def uninstall(self):
-        self._node.run("helm", "uninstall", *_RELEASE, "--ignore-not-found")
+        self._cluster.run("helm", "uninstall", *_RELEASE, "--ignore-not-found")
         eventually(lambda: not self._pods(), "the chart's Pod to go", 120)
-        self._node.api.delete("IPAMGCConfig", "default")
-        self._node.api.delete("Lease", "kube-system/ipamgc")
+        self._cluster.api.delete("IPAMGCConfig", "default")
+        self._cluster.api.delete("Lease", "kube-system/ipamgc")
+
+    def configure(self, **spec):
+        """Makes ENFORCING, with these changes, the whole spec, and waits for it to be in force."""
+        api = self._cluster.api
+        change = [{"op": "replace", "path": "/spec", "value": ENFORCING | spec}]
+        path = api.path("IPAMGCConfig", "default")
+        changed = api.request("PATCH", path, change, "application/json-patch+json")
+        generation = changed["metadata"]["generation"]
+        eventually(lambda: self._cluster.status().get("observedGeneration") == generation, spec)
 
     def _pods(self):
-        return self._node.api.list("Pod", labelSelector="app.kubernetes.io/name=ipamgc")
+        return self._cluster.api.list("Pod", labelSelector="app.kubernetes.io/name=ipamgc")
+
+    def _staying(self):
+        return [pod for pod in self._pods() if "deletionTimestamp" not in pod["metadata"]]
+
+    def ready_pods(self):
+        return [pod for pod in self._staying() if condition(pod, "Ready") == "True"]
+
+    def images(self):
+        """That of each Pod that is ready."""
+        return [pod["spec"]["containers"][0]["image"] for pod in self.ready_pods()]
 
     def pod(self):
-        def staying():
-            return [pod for pod in self._pods() if "deletionTimestamp" not in pod["metadata"]]
-
-        (pod,) = eventually(staying, "the chart's Pod")
+        (pod,) = eventually(self._staying, "the chart's Pod")
         return key_of(pod)
 
     def log(self):
-        """Of all its containers so far, though the kubelet removes a Pod's logs with it."""
-        for pod in self._pods():
-            for file in Path("/var/log/pods").glob(f"*_{pod['metadata']['uid']}/*/*.log"):
-                self._logs[file] = file.read_text()
+        """Of all its containers in this scenario, though the kubelet removes a Pod's with it."""
+        for node in self._cluster.nodes:
+            for file in node.logs.glob("pods/kube-system_ipamgc-*/*/*.log"):
+                with suppress(FileNotFoundError):
+                    self._logs[file] = file.read_text()
         rows = (row.split(" ", 3) for text in self._logs.values() for row in text.split("\n")[:-1])
         # Each row is a time, a stream, P for a part or F for the end of a line, and the text.
-        return "".join(text + "\n" * (tag == "F") for _, _, tag, text in rows)
+        return "".join(
+            text + "\n" * (tag == "F")
+            for moment, _, tag, text in rows
+            if datetime.fromisoformat(moment).timestamp() > self._since
+        )
 
     def logged(self, event):
         """Fails on any line that is not JSON."""
@@ -78,39 +110,30 @@ class Chart:
 
     def releases(self, reasons, timeout=120):
         """Waits until it has freed exactly these addresses, for these reasons."""
-        eventually(lambda: reasons.keys() <= self.released().keys(), reasons, timeout, interval=0.5)
+        nothing_left(lambda: reasons.keys() - self.released().keys(), timeout)
         assert self.released() == reasons
 
     def metric(self, name):
-        path = self._node.api.path("Pod", f"{self.pod()}:9095") + "/proxy/metrics"
-        lines = self._node.api.request("GET", path).splitlines()
+        """The sum of the series that begin so. Only a node has a route to its Pod."""
+        pod = self._cluster.api.get("Pod", self.pod())
+
+        def scrape():
+            isolation.enter_network(self._cluster.node(pod["spec"]["nodeName"]).network)
+            with urllib3.PoolManager(timeout=30) as http:
+                return http.request("GET", f"http://{pod['status']['podIP']}:9095/metrics").data
+
+        lines = isolation.in_a_thread(scrape).decode().splitlines()
         return sum(float(line.rpartition(" ")[2]) for line in lines if line.startswith(name))
 
     def outlasts_grace(self):
         """Returns once whatever it wanted to free, it would have freed."""
-        time.sleep(GRACE + 5)
+        time.sleep(max(GRACE, LEASE_RENEWAL) + 3)
         passes = self.metric("ipamgc_sync_passes_total")
         eventually(
             lambda: self.metric("ipamgc_sync_passes_total") >= passes + 2, "passes", interval=1
         )
 
-    def execute(self, *arguments):
+    def execute(self, *arguments, pod="deployment/ipamgc"):
         """The CLI inside its Pod, with the chart's permissions."""
-        command = ("exec", "--namespace=kube-system", "deployment/ipamgc", "--", "ipamgc")
-        return self._node.run("kubectl", *command, *arguments, check=False)
-
-
-def cli(node, *arguments):
-    """The CLI as an administrator runs it."""
-    return ipamgc(*arguments, env={"KUBECONFIG": node.kubeconfig})
-
-
-def check(node):
-    done = cli(node, "check", "-o", "json")
-    assert done.returncode in (0, 1), done.stderr
-    return json.loads(done.stdout)
-
-
-def findings(report, kind):
-    """The reason for each finding of this kind, by address."""
-    return {f["ip"]: f["reason"] for f in report["findings"] if f["kind"] == kind}
+        command = ("exec", "--namespace=kube-system", pod, "--", "ipamgc")
+        return self._cluster.run("kubectl", *command, *arguments, check=False)

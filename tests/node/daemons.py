@@ -1,20 +1,22 @@
-"""The node's programs, and how each is configured."""
+"""The programs of the control plane and of a node, and how each is configured."""
 
 import json
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
-from tests.lab import calico
-from tests.lab.processes import kill, spawn
-from tests.lab.tools import tool
-from tests.node.images import PAUSE
-from tests.node.isolation import NODE, NODE_IP
+import psutil
 
+from tests.lab.processes import eventually
+from tests.lab.tools import tool
+from tests.node.host import LOGS
+from tests.node.images import PAUSE
+from tests.node.isolation import HUB, HUB_IP
+
+# Keys and configuration. The nodes see it too.
+FOLDER = Path("/tmp/cluster")
 SOCKET = "/run/node/containerd.sock"
-ETCD, API_SERVER = "http://127.0.0.1:2379", f"https://{NODE_IP}:6443"
-KUBELET_HEALTH = "http://127.0.0.1:10248/healthz"
-NETWORK = Path("/etc/cni/net.d/10-calico.conflist")
-PLUGINS = Path("/opt/cni/bin")
+ETCD, API_SERVER = "http://127.0.0.1:2379", f"https://{HUB_IP}:6443"
 _VOLUME_PLUGINS = "/var/lib/kubelet/volume-plugins"
 _CONTAINERD = f"""version = 2
 disabled_plugins = {
@@ -31,38 +33,111 @@ disable_apparmor = true
 """
 
 
+def kubeconfig(name):
+    return str(FOLDER / f"{name}.kubeconfig")
+
+
+def _lives(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 class Daemon:
-    def __init__(self, name, command, **options):
-        self.name, self.command, self._options = name, command, options
-        self.log, self.process = Path(f"/var/log/{name}.log"), None
+    """A program that is known by its PID file, so that it may outlive one run of pytest.
+
+    `launcher` gives the words that start it in other namespaces, as that launcher's child.
+    """
+
+    def __init__(self, name, command, *, on=HUB, launcher=None, env=None):
+        self.name, self.command, self._launcher, self._env = name, command, launcher, env
+        self.log, self._pid_file = LOGS / on / f"{name}.log", FOLDER / f"{on}-{name}.pid"
+
+    def _started(self):
+        with suppress(FileNotFoundError, psutil.NoSuchProcess):
+            process = psutil.Process(int(self._pid_file.read_text()))
+            if _lives(process):
+                return process
+        self._pid_file.unlink(missing_ok=True)
+        return None
 
     @property
     def running(self):
-        return self.process is not None and self.process.poll() is None
+        return self._started() is not None
+
+    @property
+    def process(self):
+        """The program itself, and not its launcher."""
+        started = self._started()
+        with suppress(psutil.NoSuchProcess):
+            return next(iter(started.children()), None) if started and self._launcher else started
 
     def start(self):
-        if not self.running:
-            self.process = spawn(self.command, self.log, **self._options)
-
-    def stop(self):
         if self.running:
-            self.process.terminate()
-            try:
-                self.process.wait(3)
-            except subprocess.TimeoutExpired:
-                kill(self.process)
+            return
+        words = [*(self._launcher() if self._launcher else ()), *self.command]
+        self.log.parent.mkdir(exist_ok=True)
+        with open(self.log, "ab") as log:
+            child = subprocess.Popen(
+                [str(word) for word in words],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                cwd=FOLDER,
+                env=self._env,
+                start_new_session=True,
+            )
+        self._pid_file.write_text(str(child.pid))
+
+    def stop(self, patience=2):
+        def ended():
+            if process := self.process:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            return not self.running
+
+        if process := self.process:
+            with suppress(psutil.NoSuchProcess, AssertionError):
+                process.terminate()
+                eventually(lambda: not self.running, timeout=patience, interval=0.05)
+        eventually(ended, f"{self.name} to end", interval=0.05)
 
     def check(self):
         assert self.running, f"{self.name} has ended: {self.log.read_text()[-3000:]}"
 
 
-def _kubelet(folder):
+def control_plane():
+    alone = f"--kubeconfig={kubeconfig('admin')} --secure-port=0 --leader-elect=false"
+    flags = {
+        "etcd": f"""--data-dir=etcd --unsafe-no-fsync
+            --listen-client-urls={ETCD} --advertise-client-urls={ETCD}""",
+        "kube-apiserver": f"""--etcd-servers={ETCD} --bind-address={HUB_IP}
+            --advertise-address={HUB_IP} --service-cluster-ip-range=198.51.100.128/25
+            --authorization-mode=Node,RBAC --enable-admission-plugins=NodeRestriction
+            --cert-dir=. --token-auth-file=tokens.csv --kubelet-preferred-address-types=InternalIP
+            --kubelet-client-certificate=client.crt --kubelet-client-key=client.key
+            --service-account-issuer=https://lab.invalid --service-account-key-file=sa.key
+            --service-account-signing-key-file=sa.key""",
+        # A silent node is NotReady in half the usual time. Its Lease keeps the usual 10 seconds.
+        "kube-controller-manager": f"""{alone} --root-ca-file=apiserver.crt
+            --service-account-private-key-file=sa.key --flex-volume-plugin-dir={_VOLUME_PLUGINS}
+            --node-monitor-grace-period=25s --node-monitor-period=2s""",
+        "kube-scheduler": alone,
+    }
+    # The cluster is short of CPU, not of memory.
+    return {
+        name: Daemon(name, [tool(name), *words.split()], env={"GOGC": "200"})
+        for name, words in flags.items()
+    }
+
+
+def _kubelet(node):
     return {
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
         "kind": "KubeletConfiguration",
-        "address": NODE_IP,
+        "address": node.ip,
         "containerRuntimeEndpoint": f"unix://{SOCKET}",
-        "authentication": {"x509": {"clientCAFile": f"{folder}/client.crt"}},
+        "authentication": {"x509": {"clientCAFile": f"{FOLDER}/client.crt"}},
         "cgroupDriver": "cgroupfs",
         "protectKernelDefaults": True,
         # The defaults of these two take CAP_SYS_RESOURCE.
@@ -75,15 +150,19 @@ def _kubelet(folder):
         # The disk is the machine's, and how full it is must not decide a test.
         "imageGCHighThresholdPercent": 100,
         "evictionHard": {f"{name}.available": "1Mi" for name in ("memory", "nodefs", "imagefs")},
+        # A calico-node that has failed in one scenario must not wait for minutes in the next.
+        "featureGates": {"KubeletCrashLoopBackOffMax": True},
+        "crashLoopBackOff": {"maxContainerRestartPeriod": "10s"},
     }
 
 
-def _proxy(kubeconfig):
+def _proxy(node):
     return {
         "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
         "kind": "KubeProxyConfiguration",
         "mode": "nftables",
-        "clientConnection": {"kubeconfig": kubeconfig},
+        "bindAddress": node.ip,
+        "clientConnection": {"kubeconfig": kubeconfig("admin")},
         "healthzBindAddress": "127.0.0.1:10256",
         "oomScoreAdj": 0,
         # Zero leaves conntrack's sizes alone: they are global.
@@ -96,56 +175,24 @@ def _proxy(kubeconfig):
     }
 
 
-def write_network(kubeconfig, *chained):
-    plugin = {
-        "type": "calico",
-        "log_level": "info",
-        "log_file_path": "/var/log/cni.log",
-        "datastore_type": "kubernetes",
-        "nodename": NODE,
-        "ipam": {"type": "calico-ipam"},
-        "policy": {"type": "k8s"},
-        "kubernetes": {"kubeconfig": kubeconfig},
+def of_node(node):
+    def saved(name, text):
+        file = FOLDER / f"{node.name}-{name}"
+        file.write_text(text)
+        return f"--config={file}"
+
+    commands = {
+        "containerd": ["containerd", saved("containerd.toml", _CONTAINERD)],
+        "kubelet": [
+            tool("kubelet"),
+            saved("kubelet.json", json.dumps(_kubelet(node))),
+            f"--kubeconfig={kubeconfig(node.name)}",
+            f"--node-ip={node.ip},{node.ip6}",
+            "-v=2",
+        ],
+        "kube-proxy": [tool("kube-proxy"), saved("proxy.json", json.dumps(_proxy(node)))],
     }
-    plugins = [plugin, *({"type": name} for name in chained)]
-    text = json.dumps({"name": "k8s-pod-network", "cniVersion": "0.3.1", "plugins": plugins})
-    # Renamed into place: containerd reads it at each change.
-    NETWORK.with_suffix(".new").write_text(text)
-    NETWORK.with_suffix(".new").rename(NETWORK)
-
-
-def install_cni(kubeconfig):
-    """What calico-node would do."""
-    for folder in (PLUGINS, NETWORK.parent, Path("/var/lib/calico")):
-        folder.mkdir(parents=True, exist_ok=True)
-    Path("/var/lib/calico/nodename").write_text(NODE)
-    for program in (*map(calico.program, ("calico", "calico-ipam")), Path("/usr/lib/cni/loopback")):
-        (PLUGINS / program.name).symlink_to(program)
-    write_network(kubeconfig)
-
-
-def configure(folder, admin, kubelet):
-    """Each program by name, given the folder of keys and the two kubeconfigs."""
-    (folder / "containerd.toml").write_text(_CONTAINERD)
-    (folder / "kubelet.json").write_text(json.dumps(_kubelet(folder)))
-    (folder / "proxy.json").write_text(json.dumps(_proxy(admin)))
-    alone = f"--kubeconfig={admin} --secure-port=0 --leader-elect=false"
-    flags = {
-        "etcd": f"""--data-dir=etcd --unsafe-no-fsync
-            --listen-client-urls={ETCD} --advertise-client-urls={ETCD}""",
-        "kube-apiserver": f"""--etcd-servers={ETCD} --bind-address={NODE_IP}
-            --advertise-address={NODE_IP} --service-cluster-ip-range=198.51.100.128/25
-            --authorization-mode=Node,RBAC --enable-admission-plugins=NodeRestriction
-            --cert-dir=. --token-auth-file=tokens.csv --kubelet-preferred-address-types=InternalIP
-            --kubelet-client-certificate=client.crt --kubelet-client-key=client.key
-            --service-account-issuer=https://lab.invalid --service-account-key-file=sa.key
-            --service-account-signing-key-file=sa.key""",
-        "kube-controller-manager": f"""{alone} --root-ca-file=apiserver.crt
-            --service-account-private-key-file=sa.key --flex-volume-plugin-dir={_VOLUME_PLUGINS}""",
-        "kube-scheduler": alone,
-        "kube-proxy": "--config=proxy.json",
-        "kubelet": f"--config=kubelet.json --kubeconfig={kubelet} --node-ip={NODE_IP} -v=2",
+    return {
+        name: Daemon(name, command, on=node.name, launcher=node.launcher)
+        for name, command in commands.items()
     }
-    commands = {name: [tool(name), *words.split()] for name, words in flags.items()}
-    commands["containerd"] = ["containerd", "--config=containerd.toml"]
-    return {name: Daemon(name, command, cwd=folder) for name, command in commands.items()}

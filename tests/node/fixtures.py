@@ -1,63 +1,90 @@
-"""The scenarios' fixtures. Each scenario starts on an empty node, and under the watchdog."""
+"""The scenarios' fixtures. Each scenario starts on empty nodes, and under the watchdog."""
 
 import pytest
 
 from tests.lab.api import key_of
-from tests.node import runtime, truth
+from tests.node import truth
 from tests.node.chart import Chart
-from tests.node.cluster import Node
+from tests.node.cluster import Cluster
 from tests.node.pods import History, Pods
 from tests.node.registry import SlowRegistry
 
 
 @pytest.fixture(scope="session")
-def running_node():
-    with Node() as node:
-        yield node
+def running_cluster():
+    with Cluster() as cluster:
+        yield cluster
 
 
 @pytest.fixture(scope="session")
-def history(running_node):
-    return History(running_node)
+def history(running_cluster):
+    return History(running_cluster)
 
 
 @pytest.fixture
-def node(running_node, history):
-    running_node.clear()
+def cluster(request, running_cluster, history):
+    cluster = running_cluster
+    shared = cluster.folder / "shared-controller"
+    if shared.exists() and "controller" not in request.fixturenames:
+        Chart(cluster).uninstall()
+        shared.unlink()
+    cluster.clear()
     history.clear()
-    return running_node
+    return cluster
 
 
 @pytest.fixture
-def pods(node):
-    return Pods(node)
+def pods(cluster):
+    return Pods(cluster)
 
 
 @pytest.fixture
-def chart(node):
-    chart = Chart(node)
+def controller(cluster):
+    """The chart, enforcing, on node1's host network. Scenarios in a row share its one Pod."""
+    chart, shared = Chart(cluster), cluster.folder / "shared-controller"
+    if not shared.exists():
+        shared.touch()
+        chart.install(hostNetwork=True)
+    chart.configure()
+    cluster.condition("Ready", "True")
     yield chart
-    node.start()
     print(chart.log()[-8000:])
+    cluster.start()
+    cluster.configure(dryRun=True)  # IPAM is about to be made new.
+
+
+@pytest.fixture
+def chart(cluster):
+    """For a scenario that installs it in a way of its own."""
+    chart = Chart(cluster)
+    yield chart
+    print(chart.log()[-8000:])
+    cluster.start()
     chart.uninstall()
 
 
 @pytest.fixture
-def registry():
-    with SlowRegistry() as registry:
+def registry(cluster):
+    with SlowRegistry(cluster.node2) as registry:
         yield registry
 
 
 @pytest.fixture(autouse=True)
-def watchdog(node, chart, history):
-    with truth.Watchdog(node.api) as watchdog:
+def watchdog(cluster, history):
+    with truth.Watchdog(cluster) as watchdog:
         yield watchdog
     # pytest shows this if the scenario has failed.
-    print("On interfaces:", runtime.addresses())
-    print("Booked:", {ip: held["secondary"]["pod"] for ip, held in truth.booked(node.api).items()})
-    for key in map(key_of, node.api.list("Pod")):
+    print("On interfaces:", {box.identity: box.addresses for box in cluster.sandboxes()})
+    print("Tunnels:", {node.name: node.tunnels() for node in cluster.nodes})
+    booked = truth.booked(cluster.api)
+    print("Booked:", {ip: truth.holder(held["secondary"]) for ip, held in booked.items()})
+    for key in map(key_of, cluster.api.list("Pod", fieldSelector="metadata.namespace=default")):
         print(key, *history.of(key), sep="\n  ")
     assert not watchdog.violations
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: "controller" in item.fixturenames)
 
 
 def pytest_runtest_logreport(report):

@@ -1,4 +1,4 @@
-"""What the node takes from the machine that it runs on, and how it is refused."""
+"""What the cluster takes from the machine that it runs on, and how it is refused."""
 
 import shlex
 import subprocess

@@ -1,4 +1,4 @@
-"""Builds the node's images with buildah. Each is built again only when its inputs change.
+"""Builds the nodes' images with buildah. Each is built again only when its inputs change.
 
 BASE_IMAGE names a base to use in place of a debootstrap one. IMAGE_BUILD_FLAGS adds build flags.
 """
@@ -10,15 +10,23 @@ import shutil
 import ssl
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from tests.lab.processes import ROOT
-from tests.node.host import FOLDER
+from tests.node.host import FOLDER, Denied, ask, run
 from tests.node.packages import UNPACKED, run_unpacked
 
 IMAGES = FOLDER / "images"
 PAUSE, IPAMGC = "localhost/pause:1", "localhost/ipamgc:test"
-ARCHIVES = {PAUSE: IMAGES / "pause.tar", IPAMGC: IMAGES / "ipamgc.tar"}
+# The release that an upgrade starts from, with its files as Git has them.
+RELEASE = "b3e0c2c"
+RELEASED, RELEASED_SOURCE = f"localhost/ipamgc:{RELEASE}", FOLDER / RELEASE
+ARCHIVES = {
+    PAUSE: IMAGES / "pause.tar",
+    IPAMGC: IMAGES / "ipamgc.tar",
+    RELEASED: IMAGES / f"{RELEASE}.tar",
+}
 _BASE = "localhost/debian-python:bookworm"
 _POLICY = f"--signature-policy={UNPACKED}/etc/containers/policy.json"
 _PAUSE_RECIPE = """FROM scratch
@@ -86,6 +94,15 @@ def build():
         _build(IPAMGC, ROOT, "--layers", *flags)
         _export(IPAMGC)
 
+    def released(scratch):
+        ask("git", "archive", f"--output={scratch}/source.tar", RELEASE, cwd=ROOT)
+        RELEASED_SOURCE.mkdir(exist_ok=True)
+        run("tar", "-xf", scratch / "source.tar", cwd=RELEASED_SOURCE)
+        _build(RELEASED, RELEASED_SOURCE, "--layers", *flags)
+        _export(RELEASED)
+
+    with suppress(Denied):  # Without Git's history, the upgrade is skipped.
+        _when_changed(RELEASE, flags, released)
     files = [ROOT / name for name in ("Dockerfile", "pyproject.toml", "constraints.txt")]
     files += sorted(f for f in (ROOT / "ipamgc").rglob("*") if f.is_file() and f.suffix != ".pyc")
     contents = [(str(file.relative_to(ROOT)), file.read_bytes()) for file in files]

@@ -1,4 +1,4 @@
-"""PID 1 of the node: seals it and runs one command. When that ends, so does all in the node."""
+"""PID 1 of the hub or of a node: seals it and runs one command. When that ends, all in it does."""
 
 import os
 import signal
@@ -13,13 +13,13 @@ _LIFETIME = 2 * 3600
 
 def main():
     split = sys.argv.index("--")
-    cgroup_folders, command = sys.argv[1:split], sys.argv[split + 1 :]
+    (name, *cgroup_folders), command = sys.argv[1:split], sys.argv[split + 1 :]
     try:
-        isolation.seal(cgroup_folders)
+        isolation.seal(name, cgroup_folders)
     except (Denied, PermissionError) as reason:
         skip(reason)
     os.chdir(ROOT)
-    signal.signal(signal.SIGALRM, lambda *_: sys.exit("The node has outlived its time."))
+    signal.signal(signal.SIGALRM, lambda *_: sys.exit(f"{name} has outlived its time."))
     signal.alarm(_LIFETIME)
     # Ctrl-C reaches the command too, which then ends by itself.
     signal.signal(signal.SIGINT, lambda *_: None)

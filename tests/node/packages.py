@@ -12,9 +12,12 @@ OVERLAY = ("-t", "overlay", "overlay", "-o", f"lowerdir={UNPACKED}/usr:/usr", "/
 _NAMES = (
     "buildah",
     "busybox-static",
+    "conntrack",
     "containerd",
     "containernetworking-plugins",
     "debootstrap",
+    "ipset",
+    "iptables",
     "nftables",
     "runc",
 )
@@ -37,6 +40,9 @@ def unpack():
     for package in archives.glob("*.deb"):
         run("bash", "-o", "pipefail", "-c", script, "-", package, cwd=UNPACKED)
     shutil.rmtree(archives)
+    for family in ("iptables", "ip6tables"):  # An installation would make these links.
+        for suffix in ("", "-save", "-restore"):
+            (UNPACKED / "usr/sbin" / (family + suffix)).symlink_to("xtables-nft-multi")
     done.write_text("\n".join(_NAMES))
 
 

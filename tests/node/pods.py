@@ -5,7 +5,7 @@ import threading
 import time
 from collections import defaultdict
 from contextlib import suppress
-from itertools import groupby
+from itertools import cycle, groupby
 from typing import NamedTuple
 
 import urllib3
@@ -14,8 +14,9 @@ from tests.lab.api import ApiFailure, key_of
 from tests.lab.kubelet import SANDBOX_READY
 from tests.lab.processes import eventually
 from tests.lab.world import ANNOTATION
-from tests.node import runtime
-from tests.node.cluster import POOL_SIZE
+from tests.node import traffic
+from tests.node.calico_node import ROOM
+from tests.node.cluster import condition, nothing_left
 from tests.node.images import PAUSE
 
 ABSENT_POOL = {ANNOTATION + "ipv4pools": '["absent"]'}
@@ -23,13 +24,30 @@ ABSENT_POOL = {ANNOTATION + "ipv4pools": '["absent"]'}
 NO_SUCH_POOL, POOL_FULL = "absent", "failed to request IPv4 addresses"
 
 
-def condition(pod, kind):
-    found = (c["status"] for c in pod["status"].get("conditions", ()) if c["type"] == kind)
-    return next(found, None)
+def asking_for(*addresses):
+    return {ANNOTATION + "ipAddrs": json.dumps(addresses)}
+
+
+def _spec(container=None, **spec):
+    fields = {"POD": "metadata.name", "NODE": "spec.nodeName"}
+    server = {
+        "name": "app",
+        "image": PAUSE,
+        "imagePullPolicy": "Never",
+        "command": ["sh", "-c", traffic.SERVE],
+        "env": [
+            {"name": n, "valueFrom": {"fieldRef": {"fieldPath": f}}} for n, f in fields.items()
+        ],
+    }
+    return {
+        "terminationGracePeriodSeconds": 2,
+        "automountServiceAccountToken": False,
+        "containers": [server | (container or {})],
+    } | spec
 
 
 class State(NamedTuple):
-    """What a Pod says of its address. An annotation that is absent is None, and a blank one ""."""
+    """What a Pod says of its IPv4 address. An absent annotation is None, and a blank one ""."""
 
     phase: str
     status_ip: str | None
@@ -54,13 +72,15 @@ class State(NamedTuple):
 
 
 class Pods:
-    def __init__(self, node):
-        self._node, self._api = node, node.api
+    """They are in the namespace `default`, and on node2 unless a scenario says otherwise."""
 
-    def create(self, name, *, annotations=None, container=None, **spec):
-        container = {"name": "app", "image": PAUSE, "imagePullPolicy": "Never"} | (container or {})
-        metadata = {"namespace": "default", "name": name, "annotations": annotations or {}}
-        spec = {"terminationGracePeriodSeconds": 2, "containers": [container]} | spec
+    def __init__(self, cluster):
+        self._cluster, self._api = cluster, cluster.api
+
+    def create(self, name, *, on=None, annotations=None, **spec):
+        metadata = {"namespace": "default", "name": name, "labels": {"app": name}}
+        metadata["annotations"] = annotations or {}
+        spec = _spec(nodeName=(on or self._cluster.node2).name, **spec)
         return key_of(self._api.create({"kind": "Pod", "metadata": metadata, "spec": spec}))
 
     def start(self, *names, **options):
@@ -68,24 +88,54 @@ class Pods:
         self.running(*keys)
         return keys
 
-    def fill_the_pool(self, prefix="filler", *, but=0):
-        count = POOL_SIZE - but - len(runtime.interfaces())
-        keys = self.start(*(f"{prefix}-{number}" for number in range(count)))
-        assert len({address for address, _ in runtime.interfaces()}) == POOL_SIZE - but
+    def witnesses(self):
+        """One pod on each node, to ask from. Their sandboxes."""
+        keys = [self.create(f"witness-{node.name}", on=node) for node in self._cluster.nodes]
+        self.running(*keys)
+        return [self._cluster.sandbox_of(key) for key in keys]
+
+    def room(self):
+        return ROOM - len(self._cluster.addresses())
+
+    def fill_the_pool(self, prefix="filler", *, but=0, on=None):
+        """On each node in turn, from node2, unless one is given."""
+        nodes = cycle([on] if on else [*self._cluster.nodes[1:], self._cluster.node1])
+        keys = [self.create(f"{prefix}-{n}", on=next(nodes)) for n in range(self.room() - but)]
+        self.running(*keys)
+        assert len(set(self._cluster.addresses().values())) == ROOM - but
         return keys
+
+    def deploy(self, name, replicas, *, kind="Deployment", on=None, annotations=None):
+        """A workload, whose pods come back when they are evicted."""
+        labels, pinned = {"app": name}, {"kubernetes.io/hostname": on.name} if on else {}
+        metadata = {"labels": labels, "annotations": annotations or {}}
+        spec = {"replicas": replicas, "selector": {"matchLabels": labels}}
+        spec["template"] = {"metadata": metadata, "spec": _spec(nodeSelector=pinned)}
+        body = {"apiVersion": "apps/v1", "kind": kind, "spec": spec}
+        self._cluster.create(body | {"metadata": {"namespace": "default", "name": name}})
+
+    def of(self, name, replicas):
+        """Waits until this workload has just so many pods."""
+
+        def keys():
+            found = [*map(key_of, self._api.list("Pod", labelSelector=f"app={name}"))]
+            return len(found) == replicas and found
+
+        return eventually(keys, f"{replicas} pods of {name}", 120, interval=0.5)
 
     def not_running(self, *keys):
         """Those that are not Ready with the address that is really on their interface."""
-        real, pods = runtime.addresses(), {key_of(pod): pod for pod in self._api.list("Pod")}
+        real, pods = self._cluster.addresses(), {key_of(pod): pod for pod in self._api.list("Pod")}
         return [
             key
             for key in keys
-            if condition(pods[key], "Ready") != "True"
+            if key not in pods
+            or condition(pods[key], "Ready") != "True"
             or pods[key]["status"].get("podIP") != real.get(key, "none")
         ]
 
     def running(self, *keys, timeout=180):
-        eventually(lambda: not self.not_running(*keys), f"{keys} to run", timeout, interval=0.5)
+        nothing_left(lambda: self.not_running(*keys), timeout)
 
     def state(self, key):
         return State.of(self._api.get("Pod", key))
@@ -121,18 +171,18 @@ class Pods:
 
     def leak(self, *keys):
         """Loses these pods' sandboxes and deletes them. The addresses that this leaks."""
-        real = runtime.addresses()
-        with self._node.losing_sandboxes(*keys):
+        leaked = self._cluster.held_by(*keys)
+        with self._cluster.losing_sandboxes(*keys):
             for key in keys:
                 self._api.delete("Pod", key)
-        return {real[key] for key in keys}
+        return leaked
 
 
 class History:
-    """Every version of every Pod, from a watch. /var/log/pods.jsonl gets them too."""
+    """Every version of every Pod, from a watch. The hub's pods.jsonl gets them too."""
 
-    def __init__(self, node):
-        self._node, self._versions = node, defaultdict(list)
+    def __init__(self, cluster):
+        self._cluster, self._versions = cluster, defaultdict(list)
         threading.Thread(target=self._follow, daemon=True).start()
 
     def clear(self):
@@ -140,14 +190,14 @@ class History:
 
     def of(self, key):
         """The states that this pod has gone through, up to the present one."""
-        if now := self._node.api.get("Pod", key):
+        if now := self._cluster.api.get("Pod", key):
             eventually(lambda: State.of(now) in self._versions[key], "the watch to catch up")
         return [state for state, _ in groupby(self._versions[key])]
 
     def _follow(self):
-        http = urllib3.PoolManager(ca_certs=self._node.ca, retries=False)
-        headers = {"Authorization": f"Bearer {self._node.token}"}
-        url = f"{self._node.url}/api/v1/pods?watch=1"
+        http = urllib3.PoolManager(ca_certs=self._cluster.ca, retries=False)
+        headers = {"Authorization": f"Bearer {self._cluster.token}"}
+        url = f"{self._cluster.url}/api/v1/pods?watch=1"
         with open("/var/log/pods.jsonl", "ab", buffering=0) as log:
             while True:
                 with suppress(urllib3.exceptions.HTTPError, ApiFailure, KeyError):

@@ -1,10 +1,11 @@
-"""An image registry on the node's loopback that serves the pause image, and stalls on request."""
+"""An image registry on a node's loopback that serves the pause image, and stalls on request."""
 
 import json
 import tarfile
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from tests.node import isolation
 from tests.node.images import ARCHIVES, PAUSE
 
 
@@ -32,8 +33,12 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class SlowRegistry(ThreadingHTTPServer):
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, node):
+        def listen():
+            isolation.enter_network(node.network)
+            ThreadingHTTPServer.__init__(self, ("127.0.0.1", 0), _Handler)
+
+        isolation.in_a_thread(listen)
         with tarfile.open(ARCHIVES[PAUSE]) as archive:
             self.files = {m.name: archive.extractfile(m).read() for m in archive if m.isfile()}
         (self.manifest,) = json.loads(self.files["index.json"])["manifests"]

@@ -1,5 +1,6 @@
-"""Holds IPAM to the addresses that are really on pods' interfaces."""
+"""Holds IPAM to the addresses that are really on interfaces."""
 
+import ipaddress
 import threading
 from collections import Counter
 from contextlib import contextmanager, suppress
@@ -8,8 +9,7 @@ import urllib3
 
 from tests.lab.api import ApiFailure
 from tests.lab.checker import Ipam, allocations_of
-from tests.lab.processes import eventually
-from tests.node import runtime
+from tests.node.cluster import nothing_left
 
 
 def booked(api):
@@ -18,41 +18,51 @@ def booked(api):
     return {ip: held for spec in specs for ip, (held, _) in allocations_of(spec).items()}
 
 
-def in_use():
-    return {address for address, _ in runtime.interfaces()}
+def owners(api):
+    """The node that each block is affine to."""
+    specs = (block["spec"] for block in api.list("IPAMBlock"))
+    return {spec["cidr"]: spec.get("affinity", "").partition(":")[2] for spec in specs}
 
 
-def settles(api, *, leaked=(), timeout=120):
-    """Waits until IPAM adds up, and books only `leaked` and what pods hold, each to its pod."""
+def block_of(api, ip):
+    address = ipaddress.ip_address(ip)
+    return next(cidr for cidr in owners(api) if address in ipaddress.ip_network(cidr))
+
+
+def holder(secondary):
+    """As a sandbox's identity has it."""
+    pod = "{namespace}/{pod}".format(**secondary) if "pod" in secondary else "tunnel"
+    return f"{pod}@{secondary['node']}"
+
+
+def settles(cluster, *, leaked=(), timeout=120):
+    """Waits until IPAM adds up, and books only `leaked` and what is held, each to its holder."""
 
     def problems():
-        ipam, real = Ipam(api), in_use()
-        owners = {
-            ip: "{namespace}/{pod}".format(**held["secondary"])
-            for ip, (held, _) in ipam.allocations.items()
-        }
+        ipam = Ipam(cluster.api)
+        books = {ip: holder(held["secondary"]) for ip, (held, _) in ipam.allocations.items()}
+        holders = [(ip, box.identity) for box in cluster.sandboxes() for ip in box.addresses]
+        holders += [(ip, f"tunnel@{node.name}") for node in cluster.nodes for ip in node.tunnels()]
+        wanted = cluster.in_use() | {ip for ip, _ in holders} | set(leaked)
         return [
-            *(f"{ip} is not booked" for ip in (real | set(leaked)) - owners.keys()),
-            *(f"{ip} is leaked by {owners[ip]}" for ip in owners.keys() - real - set(leaked)),
+            *(f"{ip} is not booked" for ip in wanted - books.keys()),
+            *(f"{ip} is leaked by {books[ip]}" for ip in books.keys() - wanted),
             *(
-                f"{ip} is booked to {owners[ip]} and held by {key}"
-                for key, ip in runtime.addresses().items()
-                if owners.get(ip, key) != key
+                f"{ip} is booked to {books[ip]} and held by {real}"
+                for ip, real in holders
+                if books.get(ip, real) != real
             ),
             *ipam.problems(),
         ]
 
-    try:
-        eventually(lambda: not problems(), timeout=timeout, interval=0.5)
-    except AssertionError:
-        raise AssertionError(f"IPAM did not settle: {problems()}") from None
+    nothing_left(problems, timeout)
 
 
 class Watchdog:
-    """Twice a second: no address is on two interfaces, and each one on an interface is booked."""
+    """Each second: no address is on two pods' interfaces, and each one that is on any is booked."""
 
-    def __init__(self, api):
-        self._api, self._over = api, threading.Event()
+    def __init__(self, cluster):
+        self._cluster, self._over = cluster, threading.Event()
         self._looking, self._unbooked_allowed = threading.Lock(), False
         self._thread = threading.Thread(target=self._watch)
         self.violations = set()
@@ -76,17 +86,22 @@ class Watchdog:
         with self._looking:
             self._unbooked_allowed = False
 
+    def excuse(self, *addresses):
+        """For a scenario that has made Calico hand these out twice, and has ended that."""
+        with self._looking:
+            self.violations -= {f"{ip} was on 2 interfaces" for ip in addresses}
+
     def _watch(self):
-        while not self._over.wait(0.5):
+        while not self._over.wait(1):
             with self._looking, suppress(ApiFailure, urllib3.exceptions.HTTPError):
                 self._look()
 
     def _look(self):
         # ADD books before it makes the interface, and DEL frees after it has removed it. So an
         # address that is on one interface both before and after this read must be in it.
-        before = runtime.interfaces()
-        known = booked(self._api)
-        held = Counter(address for address, _ in before & runtime.interfaces())
+        before = self._cluster.interfaces()
+        known = booked(self._cluster.api)
+        held = Counter(address for address, _ in before & self._cluster.interfaces())
         self.violations |= {f"{ip} was on {n} interfaces" for ip, n in held.items() if n > 1}
         if not self._unbooked_allowed:
             self.violations |= {f"{ip} was in use and not booked" for ip in held.keys() - known}

@@ -1,23 +1,24 @@
-"""The steps of docs/calico.md, with calico-kube-controllers as a process on the node."""
+"""The manual's steps for running beside Calico's collector, which is a process in the hub."""
 
 import time
 
 import pytest
 
 from tests.lab import calico
+from tests.lab.api import key_of
 from tests.lab.processes import eventually, kill
-from tests.node import runtime, truth
-from tests.node.chart import GRACE
+from tests.node import traffic, truth
+from tests.node.chart import GRACE, REPAIRING
 from tests.node.daemons import Daemon
 
 pytestmark = calico.needs("kube-controllers")
 
 
 class Peer:
-    def __init__(self, node):
-        self._node = node
-        # This gives it its CRDs and its configuration.
-        process, _ = calico.kube_controllers(node, grace=f"{GRACE}s")
+    def __init__(self, cluster):
+        self._cluster = cluster
+        # This gives it its configuration.
+        process, _ = calico.kube_controllers(cluster, grace=f"{GRACE}s")
         kill(process)
         self._command, self.daemon = process.args, None
 
@@ -26,7 +27,7 @@ class Peer:
         self.stop()
         env = {
             "DATASTORE_TYPE": "kubernetes",
-            "KUBECONFIG": self._node.kubeconfig,
+            "KUBECONFIG": self._cluster.kubeconfig,
             "ENABLED_CONTROLLERS": controllers,
         }
         self.daemon = Daemon("calico-kube-controllers", self._command, env=env)
@@ -40,67 +41,92 @@ class Peer:
     def set_grace(self, period):
         """It exits to read its configuration again, and its Pod would be restarted."""
         patch = {"spec": {"controllers": {"node": {"leakGracePeriod": period}}}}
-        self._node.api.patch("KubeControllersConfiguration", "default", patch)
+        self._cluster.api.patch("KubeControllersConfiguration", "default", patch)
         eventually(lambda: not self.daemon.running, "it to exit")
         self.daemon.start()
 
     def leaves(self, leaked):
-        time.sleep(4 * GRACE)
+        time.sleep(3 * GRACE)
         self.daemon.check()
-        truth.settles(self._node.api, leaked=leaked, timeout=0)
+        truth.settles(self._cluster, leaked=leaked, timeout=0)
 
 
 @pytest.fixture
-def peer(node):
-    peer = Peer(node)
+def peer(cluster):
+    peer = Peer(cluster)
     yield peer
     peer.stop()
 
 
-def test_both_collectors_run_together(node, pods, chart, peer):
+def test_both_collectors_run_together_and_it_leaves_repairs_alone(
+    cluster, pods, controller, peer, watchdog
+):
     peer.start()
-    chart.install()
+    controller.configure(repair=REPAIRING)
     fillers = pods.fill_the_pool()
     leaked = pods.leak(*fillers[:6])
-    live = runtime.addresses()
+    live = cluster.addresses()
     pods.fill_the_pool("newcomer")
-    chart.outlasts_grace()
-    truth.settles(node.api)
-    peer.daemon.check()
-    assert chart.released().keys() <= leaked
-    assert live.items() <= runtime.addresses().items()
+    truth.settles(cluster)
+    with watchdog.allowing_unbooked():
+        cluster.erase_ipam()
+        truth.settles(cluster)
+    peer.leaves(())
+    assert controller.released().keys() <= leaked
+    assert live.items() <= cluster.addresses().items()
+    traffic.flows(cluster)
 
 
-def test_a_grace_of_zero_turns_its_leak_collection_off_and_back_on(node, pods, chart, peer):
+def test_a_grace_of_zero_turns_its_leak_collection_off_and_back_on(cluster, pods, controller, peer):
     peer.start()
-    chart.install(config={"dryRun": True})
+    controller.configure(dryRun=True)
     first, second, _ = pods.start("first", "second", "bystander")
     peer.set_grace("0s")
     leaked = pods.leak(first)
     peer.leaves(leaked)
-    node.configure(dryRun=False)
-    chart.releases(dict.fromkeys(leaked, "pod-gone"))
+    controller.configure(dryRun=False)
+    controller.releases(dict.fromkeys(leaked, "pod-gone"))
 
-    node.configure(dryRun=True)
+    controller.configure(dryRun=True)
     peer.set_grace(f"{GRACE}s")
     pods.leak(second)
-    truth.settles(node.api)
-    assert chart.released().keys() == leaked
+    truth.settles(cluster)
+    assert controller.released().keys() == leaked
 
 
-def test_without_its_node_controller_ipamgc_collects_and_pods_start(node, pods, chart, peer):
+def test_without_its_node_controller_ipamgc_collects_and_pods_start(
+    cluster, pods, controller, peer
+):
     peer.start("")
     eventually(lambda: not peer.daemon.running, "an empty list to be fatal")
     assert "Invalid controller" in peer.daemon.log.read_text()
 
     peer.start("loadbalancer")
-    chart.install(config={"dryRun": True})
+    controller.configure(dryRun=True)
     leaked = pods.leak(*pods.start("lost"))
     peer.leaves(leaked)
-    node.configure(dryRun=False)
-    chart.releases(dict.fromkeys(leaked, "pod-gone"))
+    controller.configure(dryRun=False)
+    controller.releases(dict.fromkeys(leaked, "pod-gone"))
     pods.start("while-it-runs")
 
     peer.stop()
     pods.delete(*pods.start("while-it-is-stopped"))
-    truth.settles(node.api)
+    truth.settles(cluster)
+
+
+def test_it_frees_a_deleted_nodes_addresses_whatever_our_grace(
+    cluster, pods, controller, peer, watchdog
+):
+    peer.start()
+    controller.configure(deletedNodeGracePeriod="5m", leakGracePeriod="5m")
+    node = cluster.node3
+    sandbox = cluster.sandbox_of(*pods.start("runs-on", on=node))
+    with watchdog.allowing_unbooked():
+        node.cut_off()
+        cluster.api.delete("Node", node.name)
+        for key in (sandbox.pod, key_of(cluster.calico_pod(node))):
+            cluster.api.delete("Pod", key)  # Kubernetes would, within a minute.
+        eventually(lambda: sandbox.addresses[0] not in truth.booked(cluster.api), "its release")
+        assert node.sandboxes() == [sandbox]
+        node.power_off()
+    assert controller.released() == {}

@@ -3,104 +3,116 @@
 import pytest
 
 from tests.lab.processes import eventually
-from tests.node import daemons, runtime, truth
-from tests.node.chart import check, findings
+from tests.node import traffic, truth
+from tests.node.chart import REPAIRING
+from tests.node.commands import check, findings
 from tests.node.pods import ABSENT_POOL, NO_SUCH_POOL, State
+
+ENDED = ("Succeeded", "Failed")
 
 
 @pytest.fixture(autouse=True)
-def nothing_is_freed(node, chart):
-    chart.install()
+def nothing_is_freed(cluster, controller):
     yield
-    chart.outlasts_grace()
-    truth.settles(node.api)
-    assert chart.released() == {}
+    truth.settles(cluster)
+    assert controller.released() == {}
 
 
-def test_a_start_and_a_sandbox_restart_write_the_annotations_first(pods, chart, history):
+def test_a_start_and_a_sandbox_restart_write_the_annotations_first(
+    cluster, pods, controller, history
+):
     (key,) = pods.start("web")
-    ip, sandbox = runtime.addresses()[key], runtime.sandbox_of(key).id
+    ip, sandbox = cluster.addresses()[key], cluster.sandbox_of(key).id
     started = history.of(key)
     assert started[-1] == State("Running", ip, ip, sandbox, "True")
     assert next(state for state in started if state.annotation_ip).status_ip is None
 
-    runtime.kill_sandbox(key)
-    eventually(lambda: runtime.addresses().get(key, ip) != ip, "a new sandbox", 120)
+    cluster.kill_sandbox(key)
+    eventually(lambda: cluster.addresses().get(key, ip) != ip, "a new sandbox", 120)
     pods.running(key)
-    new_ip, new_sandbox = runtime.addresses()[key], runtime.sandbox_of(key).id
+    new_ip, new_sandbox = cluster.addresses()[key], cluster.sandbox_of(key).id
     writes = [(s.status_ip, s.annotation_ip, s.container_id) for s in history.of(key)]
     assert list(dict.fromkeys(writes[len(started) :]))[-3:] == [
         (ip, "", sandbox),
         (ip, new_ip, new_sandbox),
         (new_ip, new_ip, new_sandbox),
     ]
-    done = chart.execute("check")
+    done = controller.execute("check")
     assert (done.returncode, done.stdout.split(":")[0]) == (0, "Healthy"), done
+    controller.outlasts_grace()
 
 
-def test_a_failed_add_leaves_a_blank_annotation_and_no_booking(node, pods):
-    key = pods.create("refused", annotations=ABSENT_POOL)
-    pods.refused(key, NO_SUCH_POOL)
-    assert pods.reaches(key, annotation_ip="") == State("Pending", None, "", None, "False")
-    assert check(node)["diagnosis"]["cause"] != "healthy"
-
-
-def test_completion_eviction_and_a_deadline_send_del_before_the_final_phase(node, pods, history):
+def test_every_end_of_a_pod_gets_its_del(cluster, pods, controller, history):
+    """Completion, a deadline and eviction send it before the final phase."""
     completed = pods.create(
-        "completed", restartPolicy="Never", container={"command": ["sleep", "5"]}
+        "completed", restartPolicy="Never", container={"command": ["sleep", "3"]}
     )
-    overdue = pods.create("overdue", activeDeadlineSeconds=15)
+    overdue = pods.create("overdue", activeDeadlineSeconds=12)
     # Past its limit on storage, the kubelet evicts it.
-    hoard = "sleep 5; head -c 3000000 /dev/zero; trap exit TERM; sleep 1000 & wait"
+    hoard = "sleep 3; head -c 3000000 /dev/zero; trap exit TERM; sleep 1000 & wait"
     limit = {"limits": {"ephemeral-storage": "1Mi"}}
     evicted = pods.create("evicted", container={"command": ["sh", "-c", hoard], "resources": limit})
+
+    (forced,) = pods.start("forced", on=cluster.node3)
+    held = cluster.held_by(forced)
+    cluster.api.delete("Pod", forced)
+    eventually(lambda: not held & truth.booked(cluster.api).keys(), "the DEL", 50)
+    assert not held & cluster.in_use()
+
     for key in (completed, overdue, evicted):
-        eventually(lambda: pods.state(key).phase in ("Succeeded", "Failed"), key, 180)  # noqa: B023
+        eventually(lambda: pods.state(key).phase in ENDED, key, 180)  # noqa: B023
         states = history.of(key)
         address = next(state.annotation_ip for state in states if state.annotation_ip)
-        final = next(state for state in states if state.phase in ("Succeeded", "Failed"))
+        final = next(state for state in states if state.phase in ENDED)
         assert (final.annotation_ip, final.status_ip) == ("", address), key
-    reasons = [node.api.get("Pod", key)["status"].get("reason") for key in (overdue, evicted)]
+    reasons = [cluster.api.get("Pod", key)["status"].get("reason") for key in (overdue, evicted)]
     assert reasons == ["DeadlineExceeded", "Evicted"]
 
 
-def test_a_force_delete_with_the_kubelet_up_gets_its_del(node, pods, chart):
-    node.configure(leakGracePeriod="1m")
-    (key,) = pods.start("forced")
-    address = runtime.addresses()[key]
-    node.api.delete("Pod", key)
-    eventually(lambda: address not in truth.booked(node.api), "the DEL", 50)
-    assert address not in truth.in_use()
+def test_a_failed_add_books_nothing_and_its_stale_status_is_no_duplicate(cluster, pods, controller):
+    refused = pods.create("refused", annotations=ABSENT_POOL)
+    pods.refused(refused, NO_SUCH_POOL)
+    assert pods.reaches(refused, annotation_ip="") == State("Pending", None, "", None, "False")
+    assert check(cluster)["diagnosis"]["cause"] != "healthy"
 
-
-def test_a_missing_chained_plugin_holds_one_address_a_pod(node, pods, chart):
-    daemons.write_network(node.kubeconfig, "missing")
-    keys = [pods.create(f"stuck-{number}") for number in range(2)]
-    for key in keys:
-        pods.refused(key, 'failed to find plugin "missing"')
-    held = {pods.state(key).annotation_ip for key in keys}
-    assert len(held) == 2
-    chart.outlasts_grace()
-    chart.outlasts_grace()  # By now the kubelet has tried again.
-    own = runtime.addresses()[chart.pod()]
-    assert truth.in_use() == truth.booked(node.api).keys() == held | {own}
-    daemons.write_network(node.kubeconfig)
-    pods.running(*keys)
-
-
-def test_a_stale_status_is_no_duplicate_when_another_pod_gets_its_address(node, pods, chart):
     (stale,) = pods.start("stale")
     old = pods.state(stale)
     pods.spoil_next_add(stale)
-    runtime.kill_sandbox(stale)
+    cluster.kill_sandbox(stale)
     pods.refused(stale, NO_SUCH_POOL)
     state = pods.reaches(stale, annotation_ip="", sandbox_ready="False")
     assert state == State("Running", old.status_ip, "", old.container_id, "False")
-    assert findings(check(node), "unallocated-address") == {}
+    assert findings(check(cluster), "unallocated-address") == {}
 
     pods.fill_the_pool()
-    assert old.status_ip in truth.in_use()
+    assert old.status_ip in cluster.in_use()
     assert pods.state(stale) == state
-    assert findings(check(node), "duplicate-address") == {}
-    chart.outlasts_grace()
-    assert not node.status()["findings"].get("duplicate-address")
+    assert findings(check(cluster), "duplicate-address") == {}
+    controller.outlasts_grace()
+    assert not cluster.status()["findings"].get("duplicate-address")
+    traffic.flows(cluster)
+
+
+def test_churn_and_restarts_of_calico_node_raise_no_alarm_and_cause_no_write(
+    cluster, pods, controller
+):
+    controller.configure(repair=REPAIRING)
+    pods.witnesses()
+    for node in cluster.nodes:
+        keys = [pods.create(f"passing-{node.name}-{n}", on=node) for n in range(2)]
+        reports = [check(cluster)]
+        pods.running(*keys)
+        for key in keys:
+            cluster.api.delete("Pod", key, gracePeriodSeconds=2)
+        cluster.restart_calico(node)
+        reports.append(check(cluster))
+        assert [(r["diagnosis"]["cause"], r["findings"]) for r in reports] == [("healthy", [])] * 2
+    cluster.healthy()
+
+    crowd = pods.start(*(f"crowd-{n}" for n in range(8)), on=cluster.node1)
+    blocks = {truth.block_of(cluster.api, ip) for ip in cluster.held_by(*crowd)}
+    lenders = {truth.owners(cluster.api)[block] for block in blocks}
+    assert lenders > {"node1"}, "no address is borrowed"
+    controller.outlasts_grace()
+    traffic.flows(cluster)
+    assert controller.logged("writing") == []

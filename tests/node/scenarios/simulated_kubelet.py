@@ -8,7 +8,6 @@ from tests.lab import world
 from tests.lab.cni import PoolFull
 from tests.lab.kubelet import Kubelet
 from tests.lab.processes import eventually
-from tests.node import runtime
 from tests.node.pods import ABSENT_POOL, NO_SUCH_POOL, State
 
 TWIN, ELSEWHERE = "default/twin", "simulated"
@@ -30,13 +29,13 @@ class Addresses:
 
 
 @pytest.fixture
-def kubelet(node):
+def kubelet(cluster):
     # Without a Node, its pods would be collected. One that is never Ready gets no others.
-    node.api.create(world.node(ELSEWHERE))
-    node.api.create(world.pod(TWIN, ELSEWHERE))
-    yield Kubelet(node.api, Addresses())
-    node.api.delete("Pod", TWIN)
-    node.api.delete("Node", ELSEWHERE)
+    cluster.api.create(world.node(ELSEWHERE))
+    cluster.api.create(world.pod(TWIN, ELSEWHERE))
+    yield Kubelet(cluster.api, Addresses())
+    cluster.api.delete("Pod", TWIN)
+    cluster.api.delete("Node", ELSEWHERE)
 
 
 def shape(pod):
@@ -52,12 +51,12 @@ def shape(pod):
     }
 
 
-def alike(node, key):
-    simulated = shape(node.api.get("Pod", TWIN))
+def alike(cluster, key):
+    simulated = shape(cluster.api.get("Pod", TWIN))
     try:
-        eventually(lambda: shape(node.api.get("Pod", key)) == simulated, timeout=60)
+        eventually(lambda: shape(cluster.api.get("Pod", key)) == simulated, timeout=60)
     except AssertionError:
-        assert shape(node.api.get("Pod", key)) == simulated
+        assert shape(cluster.api.get("Pod", key)) == simulated
 
 
 def fail_an_add(kubelet):
@@ -66,53 +65,53 @@ def fail_an_add(kubelet):
         kubelet.new_sandbox(TWIN, ELSEWHERE)
 
 
-def test_a_pull_a_start_a_restart_and_a_stale_status(node, pods, kubelet, registry):
+def test_a_pull_a_start_a_restart_and_a_stale_status(cluster, pods, kubelet, registry):
     registry.stall()
     key = pods.create("real", container=registry.container)
     ip, sandbox = kubelet.add_network(TWIN, ELSEWHERE)
-    alike(node, key)
+    alike(cluster, key)
 
     registry.flowing.set()
     kubelet.report_running(TWIN, ip)
-    alike(node, key)
+    alike(cluster, key)
 
-    runtime.kill_sandbox(key)
+    cluster.kill_sandbox(key)
     kubelet.end_sandbox(TWIN, ELSEWHERE, sandbox)
     _, sandbox = kubelet.new_sandbox(TWIN, ELSEWHERE)
-    alike(node, key)
+    alike(cluster, key)
 
     pods.spoil_next_add(key)
-    runtime.kill_sandbox(key)
+    cluster.kill_sandbox(key)
     kubelet.end_sandbox(TWIN, ELSEWHERE, sandbox)
     fail_an_add(kubelet)
     pods.refused(key, NO_SUCH_POOL)
-    alike(node, key)
+    alike(cluster, key)
 
 
-def test_a_failed_first_add(node, pods, kubelet):
+def test_a_failed_first_add(cluster, pods, kubelet):
     key = pods.create("real", annotations=ABSENT_POOL)
     fail_an_add(kubelet)
-    alike(node, key)
+    alike(cluster, key)
 
 
-def test_a_lost_sandbox_and_its_successor(node, pods, kubelet):
+def test_a_lost_sandbox_and_its_successor(cluster, pods, kubelet):
     (key,) = pods.start("real")
     kubelet.new_sandbox(TWIN, ELSEWHERE)
-    with node.losing_sandboxes(key):
+    with cluster.losing_sandboxes(key):
         pods.spoil_next_add(key)
     kubelet.lose_sandbox(TWIN)
     fail_an_add(kubelet)
     pods.refused(key, NO_SUCH_POOL)
-    alike(node, key)
+    alike(cluster, key)
 
-    node.api.patch("Pod", key, {"metadata": {"annotations": dict.fromkeys(ABSENT_POOL)}})
+    cluster.api.patch("Pod", key, {"metadata": {"annotations": dict.fromkeys(ABSENT_POOL)}})
     kubelet.cni.full = False
     kubelet.new_sandbox(TWIN, ELSEWHERE)
-    alike(node, key)
+    alike(cluster, key)
 
 
-def test_a_completion(node, pods, kubelet):
+def test_a_completion(cluster, pods, kubelet):
     key = pods.create("real", restartPolicy="Never", container={"command": ["sleep", "3"]})
     _, sandbox = kubelet.new_sandbox(TWIN, ELSEWHERE)
     kubelet.finish(TWIN, ELSEWHERE, sandbox)
-    alike(node, key)
+    alike(cluster, key)
