@@ -27,7 +27,7 @@ def _pod_key(number, namespaces):
 def even(pods, *, namespaces=100, crowded=0, per_node=PODS_A_NODE, prefix=26):
     """`crowded` of the pods are on one node. Every node has a tunnel address, as under VXLAN."""
     state = World(bare=True)
-    state.pool("pool", "10.0.0.0/8", blockSize=prefix)
+    state.pool("pool", "10.0.0.0/8", blockSize=prefix, vxlanMode="Always")
     step = 1 << (32 - prefix)
     full, rest = divmod(pods - crowded, per_node)
     starts, numbers = (_FIRST + step * block for block in itertools.count()), itertools.count()
@@ -50,7 +50,8 @@ def loaded(state, **options):
     with Lab(apiserver_env={"GOGC": "100", "GOMEMLIMIT": "11GiB"}, **options) as lab:
         lab.encode = Encoder(lab)
         for name in {body["metadata"]["namespace"] for body in state.of_kind("Pod")}:
-            state.add({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}})
+            if ("Namespace", None, name) not in state.objects:
+                state.namespace(name)
         lab.stop(etcd=False)
         lab.etcd.write(map(lab.encode, state))
         lab.start()

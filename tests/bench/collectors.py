@@ -111,15 +111,15 @@ def until_idle(process):
         time.sleep(IDLE_SECONDS)
 
 
-def timed(lab, command, env):
-    """A command that ends by itself, and must find the reference cluster's leak."""
+def timed(lab, command, env, says="1 leaked|found 1 problems"):
+    """A command that ends by itself. By default it must find the reference cluster's leak."""
     began = time.monotonic()
     with open(lab.folder / "command.log", "w+") as output:
         process = subprocess.Popen(command, env=env, stdout=output, stderr=output)
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
         output.seek(0)
-        assert re.search("1 leaked|found 1 problems", said := output.read()), said
+        assert re.search(says, said := output.read()), said
     seconds = {"wall s": time.monotonic() - began, "CPU s": usage.ru_utime + usage.ru_stime}
     return seconds | {"control plane": lab.versions}
 

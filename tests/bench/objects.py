@@ -92,7 +92,9 @@ def _sample_node():
         {"names": [f"registry.example/i{n}@sha256:{world.sandbox(str(n))}"], "sizeBytes": 10**8}
         for n in range(25)
     ]
-    return {**world.node("sample", labels=labels), "status": {"images": images}}
+    node = world.node("sample", labels=labels, ready=True)
+    node["status"]["images"] = images
+    return node
 
 
 class Encoder:

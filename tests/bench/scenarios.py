@@ -4,7 +4,7 @@ import time
 
 import psutil
 
-from tests.bench import collectors
+from tests.bench import collectors, shapes
 from tests.bench.clusters import Churn, even, loaded
 from tests.bench.collectors import (
     IDLE_SECONDS,
@@ -19,7 +19,7 @@ from tests.bench.collectors import (
 from tests.bench.objects import count
 from tests.bench.relay import Relay
 from tests.lab import calico, calico_etcd, product, world
-from tests.lab.cluster import ETCD
+from tests.lab.cluster import ETCD, Lab
 from tests.lab.processes import eventually
 from tests.lab.reference import reference_world
 from tests.lab.tools import from_conda_forge
@@ -126,15 +126,6 @@ def skewed(scale, runs):
         yield from _start_up(lab, pods, runs, with_peers=False)
 
 
-def leaky(scale, runs):
-    """As medium, but half of the pods are gone, and their addresses are still in their grace."""
-    state = even(round(50_000 * scale))
-    for pod in state.of_kind("Pod")[::2]:
-        state.remove("Pod", pod["metadata"]["name"], pod["metadata"]["namespace"])
-    with loaded(state) as lab:
-        yield from _start_up(lab, len(state.of_kind("Pod")), runs, with_peers=False)
-
-
 def _through_a_relist(lab, pods):
     meter = Meter(lab)
     with Relay(lab) as relay, ours(lab, relay.kubeconfig, "--calico-metrics") as controller:
@@ -164,6 +155,67 @@ def large(scale, runs):
         yield from _start_up(lab, pods, runs)
         for _ in range(runs):
             yield "start, relist, full scan and scrape", OURS, _through_a_relist(lab, pods)
+
+
+def _with_findings(lab, least):
+    meter = Meter(lab)
+    with ours(lab, dryRun=True) as controller:
+        controller.get("/metrics")
+        findings = controller.get("/debug/memstats").json()["findings"]
+        assert findings >= least, findings
+        return meter.read(controller.process.pid) | worst_lag(controller) | {"findings": findings}
+
+
+def disaster(scale, runs):
+    """As large, with a finding for every address. In dry-run, so that they all stay."""
+    pods = round(150_000 * scale)
+    state = even(pods)
+    for work, kinds in (("every pod leaked", ["Pod"]), ("every allocation lost", _IPAM)):
+        rest = World(bare=True)
+        for body in state:
+            if body["kind"] not in kinds:
+                rest.add(body)
+        # A cluster with no pod at all is never judged.
+        rest.pod(
+            "kube-system/proxy",
+            state.of_kind("Node")[0]["metadata"]["name"],
+            ["192.0.2.1"],
+            hostNetwork=True,
+        )
+        with loaded(rest) as lab:
+            for _ in range(runs):
+                yield work, OURS, _with_findings(lab, pods)
+
+
+def pools(scale, runs):
+    with Lab() as lab:
+        for size in [max(2, round(each * scale)) for each in (50, 500)] * runs:
+            dump = shapes.rack_and_team_pools(size).save(lab.folder / "dump.json")
+            command = [*product.IPAMGC, "check", "--from", dump]
+            figures = timed(lab, command, product.environment(), says="Healthy")
+            yield f"check, {size} rack and {size} team pools", OURS, figures
+        for shape, size in (
+            (shapes.team_pools, 2000),
+            (shapes.named_pools, 2000),
+            (shapes.long_requests, 3000),
+            (shapes.long_requests, 30_000),
+            (shapes.many_claims, 3000),
+        ):
+            lab.reset()
+            lab.etcd.delete_prefix("/registry/namespaces/t")
+            lab.etcd.plant(map(lab.api.adapt, shape(size := max(2, round(size * scale)))))
+            for _ in range(runs):
+                yield f"{shape.__name__}, {size}", OURS, _through_a_node_change(lab)
+
+
+def _through_a_node_change(lab):
+    meter = Meter(lab)
+    with ours(lab, dryRun=True, sync={"minInterval": "1s"}) as controller:
+        collectors.until_idle(controller.process)
+        passes = controller.metric("ipamgc_sync_passes_total")
+        lab.api.patch("Node", "n1", {"metadata": {"labels": {"touched": str(time.time_ns())}}})
+        eventually(lambda: controller.metric("ipamgc_sync_passes_total") > passes, "", 200, 1)
+        return meter.read(controller.process.pid) | worst_lag(controller)
 
 
 def endurance(scale, runs):
@@ -238,30 +290,30 @@ def deletion(scale, runs):
             )
 
 
-def repair(scale, runs):
-    """Every pod's booking and handle is lost, and its block stays."""
-    pods = max(60, round(5000 * scale))
-    state = even(pods)
-    blocks = state.of_kind("IPAMBlock")
-    for block in blocks:
-        spec = block["spec"]
-        spec |= world.empty_block(spec["cidr"], spec["affinity"])["spec"]
-    for handle in state.of_kind("IPAMHandle"):
-        state.remove("IPAMHandle", handle["metadata"]["name"])
-    lifted = {
-        "repair": {"enabled": True, "gracePeriod": "3s"},
-        "unsafeShortGrace": True,
-        "limits": {"writesPerSecond": 10**6},
-    }
-    with loaded(state) as lab, ours(lab, **lifted) as controller:
-        meter, addresses = Meter(lab, controller.process.pid), pods + len(blocks)
-        eventually(lambda: len(controller.logged("booked address")) == addresses, "", 300, 1)
-        written = [line["resource"] for line in controller.logged("written")]
-        counts = {"addresses": addresses, "blocks": len(blocks)}
-        counts["block writes"] = written.count("ipamblocks")
-        assert counts["block writes"] == len(blocks)
-        yield "lost bookings mended", OURS, meter.read(controller.process.pid) | counts
+def loss(scale, runs):
+    """Every block, affinity and handle is lost. Only the grace period is not the default.
+
+    Time runs from the first write. At the larger size, nobody waits for the handles.
+    """
+    quick = {"repair": {"enabled": True, "gracePeriod": "3s"}, "unsafeShortGrace": True}
+    for size, to_the_end in ((1800, True), (50_000, False)):
+        state = even(max(60, round(size * scale)))
+        pods, wanted = len(state.of_kind("Pod")), {k: len(state.of_kind(k)) for k in _IPAM}
+        for body in state.of_kind(*_IPAM):
+            state.remove(body["kind"], body["metadata"]["name"])
+
+        def until_back(*kinds, wanted=wanted):
+            eventually(lambda: all(count(lab, k) == wanted[k] for k in kinds), "", 3600, 0.2)
+
+        with loaded(state) as lab, ours(lab, **quick) as controller:
+            eventually(lambda: any(count(lab, kind) for kind in _IPAM), "a write", 300, 0.1)
+            meter = Meter(lab, pid := controller.process.pid)
+            until_back("IPAMBlock", "BlockAffinity")
+            yield f"{pods} pods, until blocks and affinities are back", OURS, meter.read(pid)
+            if to_the_end:
+                until_back("IPAMHandle")
+                yield f"{pods} pods, the whole repair", OURS, meter.read(pid)
 
 
-_SCENARIOS = (reference, medium, old_etcd, no_snapshots, churn, skewed, leaky, large)
-ALL = {f.__name__.replace("_", "-"): f for f in (*_SCENARIOS, endurance, deletion, repair)}
+_SCENARIOS = (reference, medium, old_etcd, no_snapshots, churn, skewed, large, disaster)
+ALL = {f.__name__.replace("_", "-"): f for f in (*_SCENARIOS, pools, endurance, deletion, loss)}

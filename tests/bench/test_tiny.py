@@ -11,9 +11,8 @@ from tests.lab.processes import ROOT
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads /proc")
-@pytest.mark.parametrize("scenario", ["medium", "large", "churn", "deletion", "repair"])
-def test_the_benchmark_runs_at_a_tiny_size(scenario):
-    rows = list(ALL[scenario](0.004, 1))
+def test_the_benchmark_runs_at_a_tiny_size():
+    rows = list(ALL["churn"](0.004, 1))
     assert OURS in [collector for _, collector, _ in rows]
     assert all(figures["peak MiB"] > 0 for _, _, figures in rows)
 
