@@ -5,7 +5,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: ipamgc
     app.kubernetes.io/name: ipamgc
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
   name: ipamgc
   namespace: kube-system
 spec:
@@ -19,7 +19,7 @@ spec:
       labels:
         app.kubernetes.io/instance: ipamgc
         app.kubernetes.io/name: ipamgc
-        app.kubernetes.io/version: 0.1.0
+        app.kubernetes.io/version: 0.2.0
     spec:
       containers:
       - args:
@@ -29,7 +29,7 @@ spec:
         - --namespace=kube-system
         - --log-level=info
         - --log-format=json
-        image: ipamgc:0.1.0
+        image: ipamgc:0.2.0
         imagePullPolicy: IfNotPresent
         livenessProbe:
           failureThreshold: 3
@@ -66,9 +66,7 @@ spec:
         kubernetes.io/os: linux
       priorityClassName: system-cluster-critical
       securityContext:
-        runAsGroup: 65532
         runAsNonRoot: true
-        runAsUser: 65532
         seccompProfile:
           type: RuntimeDefault
       serviceAccountName: ipamgc

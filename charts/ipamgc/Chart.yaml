@@ -3,5 +3,8 @@ name: ipamgc
 description: Frees the IP addresses that Calico's IPAM has leaked, and never one in use.
 type: application
 version: 0.2.0
-appVersion: 0.1.0
+appVersion: 0.2.0
 keywords: [calico, ipam, networking]
+annotations:
+  # What the notes tell people to give `helm upgrade`.
+  ipamgc.io/location: charts/ipamgc

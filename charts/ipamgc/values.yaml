@@ -1,5 +1,5 @@
 image:
-  # No image is published: build the Dockerfile, push it, and name it here.
+  # A released chart names its own image. From a checkout, build the Dockerfile and name it here.
   repository: ipamgc
   # Default: the chart's appVersion.
   tag: ""
@@ -14,10 +14,11 @@ commonLabels: {}
 # One replica leads; the others stand by, spread over nodes and under a disruption budget.
 replicaCount: 1
 
-# The spec of the IPAMGCConfig "default". See docs/configuration.md.
+# The spec of the IPAMGCConfig "default".
 config: {}
 # false: config is used only when that resource is first created. Change it with kubectl after that.
-# true: config is the whole spec, after every install, upgrade and rollback. See docs/gitops.md.
+# true: config is the whole spec, after every install, upgrade and rollback. Only a stop, that is
+# dryRun set to true by hand, holds until you end it or config changes.
 manageConfig: false
 
 # For a Calico that keeps its data in etcd. The names are those of Calico's calico-etcd.yaml,
@@ -53,10 +54,16 @@ serviceAccount:
 # Recommended: it lets the pod start when the pool has no address for it. The restricted and
 # baseline Pod Security profiles forbid it, and each replica needs a node of its own.
 hostNetwork: false
+# The API server's own address, which works while kube-proxy is down. It must be one that the
+# server's certificate names. An empty host means the Service "kubernetes".
+apiServer:
+  host: ""
+  port: 6443
 dnsPolicy: ""
 priorityClassName: system-cluster-critical
 
-# See docs/performance.md. This covers 150,000 pods.
+# This covers 150,000 pods. After `kubectl set resources`, Helm 4 upgrades only with the same
+# figures here, or once with --force-conflicts.
 resources:
   requests:
     cpu: 100m
@@ -64,10 +71,9 @@ resources:
   limits:
     memory: 256Mi
 
+# It names no user, so that OpenShift can assign one. Elsewhere the image's holds: 65532:65532.
 podSecurityContext:
   runAsNonRoot: true
-  runAsUser: 65532
-  runAsGroup: 65532
   seccompProfile:
     type: RuntimeDefault
 securityContext:
@@ -95,7 +101,8 @@ logLevel: info
 logFormat: json
 # For /metrics and the probes.
 containerPort: 9095
-# Reach it with kubectl port-forward. Empty turns it off.
+# HOST:PORT or unix:PATH. Empty turns it off. On the host network, where every process on the node
+# could connect to it, this default stands for unix:/run/ipamgc/debug.sock.
 debugListen: 127.0.0.1:6060
 # Also serve calico-kube-controllers' ipam_* series.
 calicoMetrics: false
@@ -115,6 +122,7 @@ podAnnotations: {}
 podLabels: {}
 nodeSelector:
   kubernetes.io/os: linux
+# On the host network it also tolerates the taints not-ready and network-unavailable.
 tolerations:
   - key: CriticalAddonsOnly
     operator: Exists
@@ -138,7 +146,8 @@ networkPolicy:
   enabled: false
   # The peers that may read /metrics, as in a policy's `from`. Empty means any.
   metricsFrom: []
-  # Replaces the default rule, which allows DNS, TCP 443 and 6443, and with etcd.enabled 2379.
+  # Replaces the default rule, which allows DNS, TCP 443, 6443 and apiServer.port, and with
+  # etcd.enabled 2379.
   egress: []
 
 serviceMonitor:
@@ -155,8 +164,8 @@ prometheusRule:
   enabled: false
   namespace: ""
   additionalLabels: {}
-  # Where your copy of docs/runbook.md is served. Each alert links to its section.
-  runbookUrl: docs/runbook.md
+  # Where your copy of docs/monitoring.md is served. Each alert links to its section.
+  runbookUrl: docs/monitoring.md
   # Added to every alert.
   alertLabels: {}
   # By name, as in files/alerts.yaml. For example:

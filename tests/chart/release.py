@@ -12,11 +12,11 @@ class Helm:
     def __init__(self, lab, folder):
         self._lab, self._values = lab, folder / "values.yaml"
 
-    def __call__(self, verb, *flags, chart=CHART, **values):
+    def __call__(self, verb, *flags, chart=CHART, namespace="kube-system", name="ipamgc", **values):
         self._values.write_text(yaml.safe_dump(values))
         if verb not in ("uninstall", "rollback"):
             flags = (chart, "--values", self._values, *flags)
-        return self._lab.run("helm", verb, "ipamgc", *flags, "--namespace=kube-system").stdout
+        return self._lab.run("helm", verb, name, *flags, f"--namespace={namespace}").stdout
 
 
 def pod_spec(lab):

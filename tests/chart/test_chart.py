@@ -19,7 +19,12 @@ def test_the_generated_files_have_not_drifted():
     assert yaml.safe_load(ipamgc("crd").stdout) == yaml.safe_load(
         (ROOT / "deploy/crd.yaml").read_text()
     )
-    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == __version__
+
+
+def test_one_version_names_the_package_the_chart_and_the_image():
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
+    assert chart["version"] == chart["appVersion"] == __version__
+    assert f"image: ipamgc:{__version__}\n" in (ROOT / "deploy/deployment.yaml").read_text()
 
 
 @pytest.mark.parametrize("schema", [crds.DEFAULT, crds.NATIVE])
@@ -81,9 +86,11 @@ def test_with_no_values_it_is_in_dry_run_and_the_restricted_profile_admits_it(la
 def test_the_read_only_role_audits_and_cannot_write(lab, helm):
     lab.plant(leaky_world())
     before = Ipam(lab.api)
-    helm("install", config=QUICK, rbac={"readOnly": True})
+    helm("install", config=QUICK, rbac={"readOnly": True}, podEvents=False)
     with the_deployments_pod(lab) as controller:
         controller.ready().wait_for("ipamgc_leaked_addresses", 1)
+        eventually(lambda: lab.api.list("Event"), "an Event")
+        assert "WouldRelease" in lab.run("kubectl", "describe", "ipamgcconfig").stdout
         lab.configure(dryRun=False)
         assert "rbac.readOnly" in lab.condition("WritesFailing", "True")
         auditor = Api(lab.url, lab.ca, lab.token_of("kube-system/ipamgc"))
@@ -128,6 +135,52 @@ def test_on_the_host_network_no_two_pods_contend_for_the_port(lab, helm):
     pod = lab.api.create({"kind": "Pod", "metadata": metadata, "spec": pod_spec(lab)})
     # The scheduler keeps apart the pods that share a host port.
     assert pod["spec"]["containers"][0]["ports"][0]["hostPort"] == 9095
+
+
+def test_it_installs_again_in_another_namespace_and_never_twice(lab, helm):
+    def owner():
+        annotations = lab.api.get("CustomResourceDefinition", OUR_CRD)["metadata"]["annotations"]
+        return annotations["meta.helm.sh/release-namespace"]
+
+    helm("install", "--create-namespace", namespace="former", name="first")
+    try:
+        eventually(lambda: lab.run("kubectl", "get", "ipamgcconfig", check=False).returncode == 0)
+        lab.configure(leakGracePeriod="20m")
+        with pytest.raises(AssertionError, match="runs as release first in namespace former"):
+            helm("install")
+    finally:
+        helm("uninstall", namespace="former", name="first")
+    notes = helm("install")
+    assert pod_spec(lab)
+    (adoption,) = (line.split()[1:] for line in notes.splitlines() if "kubectl annotate" in line)
+    lab.run("kubectl", *adoption)
+    assert "was kept" not in helm("upgrade")
+    assert (
+        "kind: CustomResourceDefinition"
+        in lab.run("helm", "get", "manifest", "ipamgc", "--namespace=kube-system").stdout
+    )
+    assert owner() == "kube-system"
+    assert lab.api.get("IPAMGCConfig", "default")["spec"]["leakGracePeriod"] == "20m"
+
+
+def test_what_helm_4_needs_after_kubectl_set_resources(lab, helm):
+    def limit():
+        return pod_spec(lab)["containers"][0]["resources"]["limits"]["memory"]
+
+    helm("install")
+    change = "-n kube-system set resources deployment/ipamgc --limits=memory=512Mi"
+    lab.run("kubectl", *change.split())
+    with pytest.raises(AssertionError, match="conflict"):
+        helm("upgrade")
+    helm("upgrade", resources={"limits": {"memory": "512Mi"}})
+    assert limit() == "512Mi"
+    # kubectl still shares the field, so any other figure needs the flag.
+    with pytest.raises(AssertionError, match="conflict"):
+        helm("upgrade", resources={"limits": {"memory": "1Gi"}})
+    helm("upgrade", "--force-conflicts", resources={"limits": {"memory": "1Gi"}})
+    assert limit() == "1Gi"
+    helm("upgrade", resources={"limits": {"memory": "2Gi"}})
+    assert limit() == "2Gi"
 
 
 def test_the_plain_manifests_apply(lab):

@@ -4,14 +4,16 @@ import subprocess
 
 import pytest
 
+from ipamgc import __version__
 from tests.chart.release import pod_spec, the_deployments_pod
+from tests.compatibility.observe import lease_reads
 from tests.lab.checker import Ipam
 from tests.lab.processes import ROOT, eventually
 from tests.lab.product import QUICK
 from tests.lab.world import World, cni_annotations, sandbox
 from tests.support import LIVE, settles
 
-RELEASED = "2e3d5eb"
+RELEASES = sorted(file.parent.name for file in ROOT.glob("tests/compatibility/*/facts.json"))
 ENFORCING = {**QUICK, "dryRun": False}
 
 
@@ -92,7 +94,7 @@ def test_from_dry_run_to_one_namespace_to_everywhere_and_back(lab, helm):
     assert lab.api.get("Deployment", "kube-system/ipamgc")["metadata"]["generation"] == 1
 
 
-def test_an_emergency_stop_outlasts_a_restart_and_ends_with_an_upgrade(lab, helm):
+def test_an_emergency_stop_outlasts_a_restart_and_ends_only_with_another_config(lab, helm):
     leaks = Leaks(lab)
     leaks.make("shop")
     helm("install", manageConfig=True, config=ENFORCING)
@@ -104,7 +106,16 @@ def test_an_emergency_stop_outlasts_a_restart_and_ends_with_an_upgrade(lab, helm
     with the_deployments_pod(lab) as controller:
         leaks.are_freed(controller.ready())
         assert "dryRun" in lab.condition("ConfigDrift", "True")
-        notes = helm("upgrade", manageConfig=True, config=ENFORCING)
+        for verb, *flags in (["upgrade"], ["rollback", "1"]):
+            applied = len(controller.logged("applied the chart's values"))
+            notes = helm(verb, *flags, manageConfig=True, config=ENFORCING)
+            if verb == "upgrade":
+                assert "it stays in dry-run" in notes
+                assert "now replace" not in notes
+            eventually(lambda: controller.logged("applied the chart's values")[applied:])  # noqa: B023
+            assert live_spec(lab)["dryRun"] is True
+        leaks.are_freed(controller)
+        notes = helm("upgrade", manageConfig=True, config={**ENFORCING, "namespaces": ["shop"]})
         assert "dryRun is false in the values, and true in the cluster" in notes
         leaks.are_freed(controller, "shop")
         lab.condition("ConfigDrift", "False")
@@ -135,12 +146,12 @@ def test_rendered_values_hold_and_applying_them_again_leaves_a_stop_alone(lab, h
         kubectl("delete", QUICK)
 
 
-@pytest.fixture
-def released_chart(tmp_path):
-    command = ["git", "-C", ROOT, "archive", RELEASED, "charts/ipamgc"]
+@pytest.fixture(params=RELEASES)
+def released_chart(request, tmp_path):
+    command = ["git", "-C", ROOT, "archive", request.param, "charts/ipamgc"]
     archive = subprocess.run(command, capture_output=True)
     if archive.returncode:
-        pytest.skip(f"release {RELEASED} is not in this checkout's history")
+        pytest.skip(f"release {request.param} is not in this checkout's history")
     subprocess.run(["tar", "-xC", tmp_path], input=archive.stdout, check=True)
     return tmp_path / "charts/ipamgc"
 
@@ -154,8 +165,8 @@ def test_an_upgrade_from_the_released_chart_changes_no_behaviour(lab, helm, rele
     values = {"config": {**QUICK, "dryRun": True}, "replicaCount": 2}
     helm("install", chart=released_chart, **values)
     pod = pod_spec(lab)
-    # The released role has no Namespaces, no Events on Pods and no create.
-    with the_deployments_pod(lab) as controller:
+    # The image alone is new. The first release's role has no Namespaces, Events on Pods or create.
+    with lease_reads(lab), the_deployments_pod(lab) as controller:
         leaks.are_freed(controller.ready())
         lab.configure(dryRun=False)
         leaks.are_freed(controller, "shop")
@@ -167,6 +178,9 @@ def test_an_upgrade_from_the_released_chart_changes_no_behaviour(lab, helm, rele
         assert "NOT in force" in notes
         assert "dryRun is true in the values, and false in the cluster" in notes
         assert notes.count("in the values") == 1
+    # The user is now the image's, which is the same.
+    del pod["securityContext"]["runAsUser"], pod["securityContext"]["runAsGroup"]
+    pod["containers"][0]["image"] = f"ipamgc:{__version__}"
     assert pod_spec(lab) == pod
     leaks.make("blog")
     with the_deployments_pod(lab) as controller:
@@ -175,3 +189,13 @@ def test_an_upgrade_from_the_released_chart_changes_no_behaviour(lab, helm, rele
         assert controller.metric("ipamgc_repair_enabled") == 0
         assert "dryRun" in lab.condition("ConfigDrift", "True")
     assert spec.items() <= live_spec(lab).items()
+
+
+def test_reused_values_get_the_socket_the_tolerations_and_the_roles(lab, helm, released_chart):
+    helm("install", chart=released_chart, hostNetwork=True)
+    helm("upgrade", "--reuse-values")
+    pod = pod_spec(lab)
+    assert "--debug-listen=unix:/run/ipamgc/debug.sock" in pod["containers"][0]["args"]
+    assert "node.kubernetes.io/network-unavailable" in {each["key"] for each in pod["tolerations"]}
+    roles = lab.run("kubectl", "get", "clusterrole", "ipamgc-read", "ipamgc-write", check=False)
+    assert roles.returncode == 0

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tests.chart.manifests import render
+from tests.chart.manifests import render, template
+from tests.lab.processes import ROOT
 
 IPAM = ("ipamblocks", "ipamhandles", "blockaffinities")
 READ = {"get", "list", "watch"}
@@ -46,12 +47,14 @@ def verbs(role, resource):
         ("prometheusRule.alerts.IpamgcLeakStuk.enabled=false", "IpamgcLeakStuk"),
         ("prometheusRule.alerts.IpamgcLeakStuck.disabled=true", "disabled"),
         ("prometheusRule.alertLabels.on-call=network", "on-call"),
+        ("apiServer.host=https://api.example", "host"),
+        ("apiServer.host=api.example:6443", "host"),
         ("rbac.readOnly=true,config.dryRun=false", "choose one"),
         ("rbac.readOnly=true,etcd.enabled=true", "read-only etcd user"),
     ],
 )
 def test_typos_and_contradictions_are_refused(value, named):
-    done = render(f"--set={value}", check=False)
+    done = template(f"--set={value}")
     assert (done.returncode, named in done.stderr) == (1, True)
 
 
@@ -88,7 +91,7 @@ def test_the_role_grants_each_write_only_where_it_is_needed():
     assert verbs(plain["ClusterRole"], "namespaces") == READ
     assert verbs(plain["ClusterRole"], "events") == {"create"}
     assert verbs(plain["ClusterRole"], "ipamgcconfigs") == {*READ, "create"}
-    assert verbs(plain["Role"], "configmaps") == set()
+    assert verbs(plain["Role"], "configmaps") == verbs(plain["Role"], "events") == set()
     auditor = rendered("rbac.readOnly=true,podEvents=false")
     assert verbs(auditor["ClusterRole"], "events") == set()
     assert "--no-pod-events" in pod_of(auditor)[1]["args"]
@@ -115,6 +118,63 @@ def test_the_on_call_roles_are_bound_to_nobody():
     for resource in (resource for rule in read["rules"] for resource in rule["resources"]):
         assert verbs(read, resource) <= verbs(write, resource)
     assert ("ClusterRole", "ipamgc-read") not in rendered("rbac.onCallRoles=false")
+
+
+@pytest.mark.parametrize(
+    ("values", "listener"),
+    [
+        ("hostNetwork=false", "127.0.0.1:6060"),
+        ("hostNetwork=true", "unix:/run/ipamgc/debug.sock"),
+        ("hostNetwork=true,debugListen=", ""),
+        ("hostNetwork=true,debugListen=127.0.0.1:7000", "127.0.0.1:7000"),
+        ("debugListen=unix:/run/ipamgc/other.sock", "unix:/run/ipamgc/other.sock"),
+    ],
+)
+def test_the_debug_routes_are_not_open_to_the_node(values, listener):
+    pod, container = pod_of(rendered(values))
+    assert f"--debug-listen={listener}" in container["args"]
+    writable = {volume["name"] for volume in pod.get("volumes", ()) if "emptyDir" in volume}
+    paths = [m["mountPath"] for m in container.get("volumeMounts", ()) if m["name"] in writable]
+    assert paths == ["/run/ipamgc"] * listener.startswith("unix:")
+
+
+def test_only_on_the_host_network_may_it_land_on_a_node_without_a_pod_network():
+    def tolerated(objects):
+        return {(each["key"], each.get("effect")) for each in pod_of(objects)[0]["tolerations"]}
+
+    taints = ("node.kubernetes.io/not-ready", "node.kubernetes.io/network-unavailable")
+    outage = {(key, "NoSchedule") for key in taints}
+    assert not outage & tolerated(rendered())
+    assert tolerated(rendered("hostNetwork=true")) == outage | tolerated(rendered())
+    own = rendered("hostNetwork=true", tolerations=[{"key": "own", "operator": "Exists"}])
+    assert tolerated(own) == {*outage, ("own", None)}
+
+
+@pytest.mark.parametrize(
+    ("server", "port"),
+    [
+        ({"host": "api.example", "port": 8443}, 8443),
+        # With no default, as after --reuse-values.
+        ({"host": "fd00::1", "port": None}, 6443),
+    ],
+)
+def test_the_api_server_can_be_reached_without_kube_proxy(server, port):
+    objects = rendered("networkPolicy.enabled=true", apiServer=server)
+    assert pod_of(objects)[1]["env"] == [
+        {"name": "KUBERNETES_SERVICE_HOST", "value": server["host"]},
+        {"name": "KUBERNETES_SERVICE_PORT", "value": str(port)},
+    ]
+    (egress,) = objects["NetworkPolicy"]["spec"]["egress"]
+    assert egress["ports"].count({"protocol": "TCP", "port": port}) == 1
+
+
+def test_openshift_may_assign_the_user():
+    pod, container = pod_of(rendered())
+    for context in (pod["securityContext"], container["securityContext"]):
+        assert not {"runAsUser", "runAsGroup", "fsGroup"} & context.keys()
+    # The kubelet enforces runAsNonRoot only against a numeric user in the image.
+    assert pod["securityContext"]["runAsNonRoot"] is True
+    assert "\nUSER 65532:65532\n" in (ROOT / "Dockerfile").read_text()
 
 
 def test_extra_objects_are_templates_whether_mappings_or_text():

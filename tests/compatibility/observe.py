@@ -140,16 +140,22 @@ def releases(source, lab, report):
     return facts
 
 
-def _upgrade_step():
-    """The changelog's commands that grant the Lease reads, as kubectl's arguments."""
+@contextmanager
+def lease_reads(lab):
+    """The one upgrade step, by the changelog's own commands."""
     lines = (ROOT / "CHANGELOG.md").read_text().splitlines()
-    role, binding = (x.split()[1:] for x in lines if x.startswith("kubectl -n kube-node-lease "))
-    return role, binding
+    role, binding = (x.split() for x in lines if x.startswith("kubectl -n kube-node-lease "))
+    lab.run(*role)
+    lab.run(*binding)
+    try:
+        yield
+    finally:
+        lab.run("kubectl", "-n", "kube-node-lease", "delete", "role,rolebinding", "ipamgc-leases")
 
 
 @contextmanager
 def _installed(lab, folder):
-    """A release's own CRD and permissions, after a new image and the one upgrade step."""
+    """A release's own CRD and permissions, as after an upgrade of the image alone."""
     ours = lab.api.get("CustomResourceDefinition", "ipamgcconfigs.ipamgc.io")
 
     def define(spec):
@@ -158,13 +164,10 @@ def _installed(lab, folder):
 
     define(yaml.safe_load((folder / "crd.yaml").read_text())["spec"])
     lab.run("kubectl", "apply", "-f", folder / "rbac.yaml")
-    for arguments in _upgrade_step():
-        lab.run("kubectl", *arguments)
     try:
         yield lab.write_kubeconfig("release", user={"token": lab.token_of("kube-system/ipamgc")})
     finally:
         lab.run("kubectl", "delete", "-f", folder / "rbac.yaml")
-        lab.run("kubectl", "-n", "kube-node-lease", "delete", "role,rolebinding", "ipamgc-leases")
         lab.api.delete("Lease", "kube-system/ipamgc")
         define(ours["spec"])
 
@@ -187,6 +190,7 @@ def controller(source, lab, folder):
     before = set(Ipam(lab.api).allocations)
     with (
         _installed(lab, folder) as kubeconfig,
+        lease_reads(lab),
         Controller(lab.folder, kubeconfig, *flags, **_at(source)) as running,
     ):
         running.ready()

@@ -1,6 +1,7 @@
 """All that a recorded release offered is still there. More may have been added."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -15,6 +16,9 @@ from tests.lab.processes import ROOT
 from tests.lab.product import ipamgc
 
 HERE = Path(__file__).parent
+# The Role's right to create Events. They have moved to the namespace `default`.
+_OWN_EVENTS = {".rules[].apiGroups[] = ", ".rules[].resources[] = events"}
+WITHDRAWN = {"Role gc-ipamgc": _OWN_EVENTS, "Role the-collector": _OWN_EVENTS}
 
 
 @pytest.fixture(params=sorted(file.parent.name for file in HERE.glob("*/facts.json")))
@@ -28,7 +32,10 @@ def read(path):
 
 def assert_kept(release, topic, now):
     then = read(release / "facts.json")[topic]
-    lost = {name: sorted(set(facts) - now.get(name, set())) for name, facts in then.items()}
+    lost = {
+        name: sorted(set(facts) - now.get(name, set()) - WITHDRAWN.get(name, set()))
+        for name, facts in then.items()
+    }
     assert then
     assert not any(lost.values()), json.dumps({k: v for k, v in lost.items() if v}, indent=1)
 
@@ -87,5 +94,10 @@ def test_chart_values(release, tmp_path, defaults):
     chart = shutil.copytree(ROOT / "charts/ipamgc", tmp_path / "ipamgc")
     if defaults == "reused":  # `helm upgrade --reuse-values` leaves the new defaults out.
         shutil.copy(release / "values.yaml", chart)
+    # The facts name the release's image, whose tag is the chart's appVersion.
+    described = yaml.safe_load((chart / "Chart.yaml").read_text())
+    facts = json.dumps(read(release / "facts.json")["chart"])
+    described["appVersion"] = re.search(r"image = ipamgc:([\d.]+)", facts)[1]
+    (chart / "Chart.yaml").write_text(yaml.safe_dump(described))
     assert_kept(release, "chart", observe.chart(chart, release / "values.yaml"))
     assert_kept(release, "changed chart", observe.chart(chart, HERE / "changed-values.yaml"))

@@ -75,6 +75,33 @@ subjects:
 {{- if ne (toString .Values.podEvents) "false" }}true{{ end }}
 {{- end }}
 
+{{- define "ipamgc.apiServerPort" -}}
+{{- (.Values.apiServer).port | default 6443 }}
+{{- end }}
+
+{{- define "ipamgc.debugListen" -}}
+{{- $shared := and .Values.hostNetwork (eq .Values.debugListen "127.0.0.1:6060") }}
+{{- ternary "unix:/run/ipamgc/debug.sock" .Values.debugListen $shared }}
+{{- end }}
+
+{{/*
+The name and namespace of an uninstalled release whose CRD was kept, or nothing. Helm refuses to
+take over such a CRD, so this release uses it as it is.
+*/}}
+{{- define "ipamgc.formerCrdOwner" -}}
+{{- $crd := lookup "apiextensions.k8s.io/v1" "CustomResourceDefinition" "" "ipamgcconfigs.ipamgc.io" }}
+{{- $name := dig "metadata" "annotations" "meta.helm.sh/release-name" "" $crd }}
+{{- $namespace := dig "metadata" "annotations" "meta.helm.sh/release-namespace" "" $crd }}
+{{- if and $name $namespace (or (ne $name .Release.Name) (ne $namespace .Release.Namespace)) }}
+{{- range (lookup "apps/v1" "Deployment" $namespace "").items }}
+{{- if eq (dig "metadata" "annotations" "meta.helm.sh/release-name" "" .) $name }}
+{{- fail (printf "ipamgc already runs as release %s in namespace %s, and a cluster needs only one: uninstall that first" $name $namespace) }}
+{{- end }}
+{{- end }}
+{{- printf "%s in namespace %s" $name $namespace }}
+{{- end }}
+{{- end }}
+
 {{/* Takes (list wanted live prefix). Gives a line for each wanted field that is otherwise in live. */}}
 {{- define "ipamgc.differences" -}}
 {{- $live := index . 1 }}

@@ -1,4 +1,32 @@
-{{- $etcd := include "ipamgc.etcd" . | fromYaml -}}
+{{- $etcd := include "ipamgc.etcd" . | fromYaml }}
+{{- $env := $etcd.env | default list }}
+{{- $volumes := $etcd.volumes | default list }}
+{{- $mounts := $etcd.volumeMounts | default list }}
+{{- with (.Values.apiServer).host }}
+{{- $env = append $env (dict "name" "KUBERNETES_SERVICE_HOST" "value" .) }}
+{{- $env = append $env (dict "name" "KUBERNETES_SERVICE_PORT" "value" (include "ipamgc.apiServerPort" $)) }}
+{{- end }}
+{{- $debugListen := include "ipamgc.debugListen" . }}
+{{- if hasPrefix "unix:/run/ipamgc/" $debugListen }}
+{{- /* The cluster autoscaler keeps a node for the sake of an emptyDir on disk. */}}
+{{- $volumes = append $volumes (dict "name" "debug-socket" "emptyDir" (dict "medium" "Memory" "sizeLimit" "1Mi")) }}
+{{- $mounts = append $mounts (dict "name" "debug-socket" "mountPath" "/run/ipamgc") }}
+{{- end }}
+{{- /*
+On the pod network it could not work on such a node, so it must not be scheduled there. Kubernetes
+still moves it off a node that stays NotReady for five minutes, in case the runtime is at fault.
+*/}}
+{{- $tolerations := .Values.tolerations | default list }}
+{{- if .Values.hostNetwork }}
+{{- range $key := list "node.kubernetes.io/not-ready" "node.kubernetes.io/network-unavailable" }}
+{{- $tolerations = append $tolerations (dict "key" $key "operator" "Exists" "effect" "NoSchedule") | uniq }}
+{{- end }}
+{{- end }}
+{{- /* A user without a group would run in root's. */}}
+{{- $security := .Values.podSecurityContext | default dict }}
+{{- if and (hasKey $security "runAsUser") (not (hasKey $security "runAsGroup")) }}
+{{- $security = set (deepCopy $security) "runAsGroup" 65532 }}
+{{- end -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -27,9 +55,10 @@ spec:
       serviceAccountName: {{ include "ipamgc.serviceAccountName" . | quote }}
       terminationGracePeriodSeconds: 15
       enableServiceLinks: false
-      {{- $optional := pick .Values "hostNetwork" "dnsPolicy" "priorityClassName" "imagePullSecrets" "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" }}
-      {{- $_ := set $optional "securityContext" .Values.podSecurityContext }}
-      {{- $_ := set $optional "volumes" (concat ($etcd.volumes | default list) (.Values.extraVolumes | default list)) }}
+      {{- $optional := pick .Values "hostNetwork" "dnsPolicy" "priorityClassName" "imagePullSecrets" "nodeSelector" "affinity" "topologySpreadConstraints" }}
+      {{- $_ := set $optional "tolerations" $tolerations }}
+      {{- $_ := set $optional "securityContext" $security }}
+      {{- $_ := set $optional "volumes" (concat $volumes (.Values.extraVolumes | default list)) }}
       {{- range $field, $value := $optional }}
       {{- if $value }}
       {{- dict $field $value | toYaml | nindent 6 }}
@@ -53,7 +82,7 @@ spec:
           args:
             - run
             - --listen=:{{ .Values.containerPort }}
-            - {{ printf "--debug-listen=%s" .Values.debugListen | quote }}
+            - {{ printf "--debug-listen=%s" $debugListen | quote }}
             - --namespace={{ .Release.Namespace }}
             - --log-level={{ .Values.logLevel }}
             - --log-format={{ .Values.logFormat }}
@@ -78,8 +107,8 @@ spec:
             - name: http
               containerPort: {{ .Values.containerPort }}
           {{- $optional := pick .Values "resources" "securityContext" "livenessProbe" "readinessProbe" }}
-          {{- $_ := set $optional "env" (concat ($etcd.env | default list) (.Values.env | default list) (.Values.extraEnv | default list)) }}
-          {{- $_ := set $optional "volumeMounts" (concat ($etcd.volumeMounts | default list) (.Values.extraVolumeMounts | default list)) }}
+          {{- $_ := set $optional "env" (concat $env (.Values.env | default list) (.Values.extraEnv | default list)) }}
+          {{- $_ := set $optional "volumeMounts" (concat $mounts (.Values.extraVolumeMounts | default list)) }}
           {{- range $field, $value := $optional }}
           {{- if $value }}
           {{- dict $field $value | toYaml | nindent 10 }}

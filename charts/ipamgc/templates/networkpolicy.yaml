@@ -23,8 +23,9 @@ spec:
         - {protocol: UDP, port: 53}
         - {protocol: TCP, port: 53}
         # Policy sees the API server's own port, not that of its Service.
-        - {protocol: TCP, port: 443}
-        - {protocol: TCP, port: 6443}
+        {{- range list 443 6443 (include "ipamgc.apiServerPort" . | int) | uniq }}
+        - {protocol: TCP, port: {{ . }}}
+        {{- end }}
         {{- if (.Values.etcd).enabled }}
         - {protocol: TCP, port: 2379}
         {{- end }}

@@ -81,9 +81,6 @@ rules:
     resources: [leases]
     resourceNames: [ipamgc]
     verbs: [get, update]
-  - apiGroups: [""]
-    resources: [events]
-    verbs: [create]
   {{- if .Values.manageConfig }}
   - apiGroups: [""]
     resources: [configmaps]
