@@ -9,6 +9,7 @@ import msgspec
 
 from ipamgc.cache.tables import (
     BATCH,
+    DigestTable,
     Listener,
     Numbering,
     PackedTable,
@@ -51,9 +52,9 @@ class BlockTable(PackedTable[Block]):
         super().__init__(
             ObjectKind.BLOCK,
             listener,
-            """CREATE TABLE blocks (id INTEGER PRIMARY KEY, name UNIQUE, first, last, host,
-                                    generation, by_node, irregular);
-               CREATE INDEX by_address ON blocks (first, last);
+            """CREATE TABLE ipamblocks (id INTEGER PRIMARY KEY, name UNIQUE, first, last, host,
+                                        generation, by_node, irregular);
+               CREATE INDEX by_address ON ipamblocks (first, last);
                CREATE TABLE bodies (id INTEGER PRIMARY KEY, body);
                CREATE TABLE mentions (what, block, PRIMARY KEY (what, block)) WITHOUT ROWID;""",
         )
@@ -61,17 +62,16 @@ class BlockTable(PackedTable[Block]):
         self._packer = zstd.ZstdCompressor(level=1)
 
     def get(self, name: str) -> Block | None:
-        for (body,) in self._rows(
-            "SELECT body FROM blocks JOIN bodies USING (id) WHERE name=?", name
-        ):
-            return _decode_block(zstd.decompress(body))
-        return None
+        found = self._column(
+            "SELECT body FROM ipamblocks JOIN bodies USING (id) WHERE name=?", name
+        )
+        return _decode_block(zstd.ZstdDecompressor().decompress(found[0])) if found else None
 
     def names(self) -> list[str]:
-        return [row[0] for row in self._rows("SELECT name FROM blocks ORDER BY first")]
+        return self._column("SELECT name FROM ipamblocks ORDER BY first")
 
     def spans(self) -> list[Span]:
-        rows = self._rows("SELECT first, last FROM blocks WHERE first IS NOT NULL")
+        rows = self._rows("SELECT first, last FROM ipamblocks WHERE first IS NOT NULL")
         return [Span(from_column(first), from_column(last)) for first, last in rows]
 
     def mentioning(self, what: str, name: str) -> list[str]:
@@ -79,44 +79,38 @@ class BlockTable(PackedTable[Block]):
         return self.with_digest(digest(name) ^ _KINDS[what])
 
     def with_digest(self, mention: int) -> list[str]:
-        query = "SELECT name FROM mentions JOIN blocks ON id=block WHERE what=?"
-        return [row[0] for row in self._rows(query, mention)]
+        query = "SELECT name FROM mentions JOIN ipamblocks ON id=block WHERE what=?"
+        return self._column(query, mention)
 
     def never_mentioned(self, digests: list[int]) -> set[int]:
         return self._absent("mentions", "what", digests)
 
     def nodes_in(self, name: str) -> set[str]:
-        rows = self._rows("SELECT host, by_node FROM blocks WHERE name=?", name)
+        rows = self._rows("SELECT host, by_node FROM ipamblocks WHERE name=?", name)
         return {node for host, by_node in rows for node in (host, *decode(by_node))}
 
     def overlapping(self, span: Span) -> list[str]:
         """CIDRs either nest or are apart, so a wider block starts at a multiple of its size."""
-        rows = self._rows(
-            "SELECT name FROM blocks WHERE first BETWEEN ? AND ?", *map(to_column, span)
-        )
+        query = "SELECT name FROM ipamblocks WHERE first BETWEEN ? AND ?"
+        names = self._column(query, *map(to_column, span))
         starts = {span.first - span.first % size for size in self._sizes if size > span.size}
         for start in starts - {span.first}:
-            query = "SELECT name FROM blocks WHERE first=? AND last>=?"
-            rows += self._rows(query, to_column(start), to_column(span.first))
-        return [row[0] for row in rows]
+            query = "SELECT name FROM ipamblocks WHERE first=? AND last>=?"
+            names += self._column(query, to_column(start), to_column(span.first))
+        return names
 
     def uses(self) -> Iterator[BlockUse]:
-        """Read in batches, so that the table may change meanwhile."""
-        query = (
-            "SELECT id, name, first, last, host, by_node, irregular FROM blocks WHERE id>? LIMIT ?"
-        )
-        after = 0
-        while rows := self._rows(query, after, BATCH):
+        query = "SELECT id, name, first, last, host, by_node, irregular FROM ipamblocks WHERE id"
+        for rows in self._batches(query, 0):
             for _, name, first, last, host, by_node, irregular in rows:
                 span = None if first is None else Span(from_column(first), from_column(last))
-                counts = {sys.intern(node): count for node, count in decode(by_node).items()}
-                yield BlockUse(sys.intern(name), span, sys.intern(host), counts, bool(irregular))
-            after = rows[-1][0]
+                counts = {intern(node): count for node, count in decode(by_node).items()}
+                yield BlockUse(intern(name), span, intern(host), counts, bool(irregular))
 
     def _insert(self, record: Block) -> None:
         span = record.span
         ends = map(to_column, span) if span else (None, None)
-        query = "INSERT INTO blocks (name, first, last) VALUES (?,?,?)"
+        query = "INSERT INTO ipamblocks (name, first, last) VALUES (?,?,?)"
         self._store(self._run(query, (record.name, *ends)).lastrowid, record, set())
         if span:
             self._sizes[span.size] += 1
@@ -130,17 +124,17 @@ class BlockTable(PackedTable[Block]):
     def _delete(self, record: Block) -> None:
         block_id = self._id(record)
         self._mention(block_id, before=_mentions(record), after=set())
-        self._run("DELETE FROM blocks WHERE id=?", (block_id,))
+        self._run("DELETE FROM ipamblocks WHERE id=?", (block_id,))
         self._run("DELETE FROM bodies WHERE id=?", (block_id,))
         if span := record.span:
             self._sizes -= Counter([span.size])
 
     def _id(self, record: Block) -> int:
-        return int(self._rows("SELECT id FROM blocks WHERE name=?", record.name)[0][0])
+        return int(self._column("SELECT id FROM ipamblocks WHERE name=?", record.name)[0])
 
     def _store(self, block_id: int | None, record: Block, mentioned: set[int]) -> None:
         by_node = encode(dict(Counter([a.node for a in record.allocations])))
-        query = "UPDATE blocks SET host=?, generation=?, by_node=?, irregular=? WHERE id=?"
+        query = "UPDATE ipamblocks SET host=?, generation=?, by_node=?, irregular=? WHERE id=?"
         irregular = record.deleted or bool(record.problem)
         self._run(query, (record.host, self._generation, by_node, irregular, block_id))
         body = self._packer.compress(encode(record), self._packer.FLUSH_FRAME)
@@ -155,15 +149,7 @@ class BlockTable(PackedTable[Block]):
             if changed:
                 self._db.executemany(query, [(what, block_id) for what in changed])
 
-    def _renew(self, name: str) -> None:
-        self._run("UPDATE blocks SET generation=? WHERE name=?", (self._generation, name))
 
-    def _outdated(self) -> list[str]:
-        query = "SELECT name FROM blocks WHERE generation<? LIMIT ?"
-        return [row[0] for row in self._rows(query, self._generation, BATCH)]
-
-
-_INSERT = "INSERT INTO handles VALUES (?,?,?,?,?)"
 _NAMED = "id=? AND name IN (?,?)"
 # The first byte of a squeezed `k8s-pod-network.<64 hex digits>`.
 _SANDBOX_FORM = 128 + 32
@@ -177,20 +163,20 @@ def _key(name: str) -> tuple[int, bytes, bytes]:
     return digest(name), whole, whole[:_SHORT_BYTES] if whole[0] == _SANDBOX_FORM else whole
 
 
-class HandleTable(PackedTable[Handle]):
+class HandleTable(DigestTable[Handle]):
     def __init__(self, listener: Listener, blocks: BlockTable) -> None:
         super().__init__(
             ObjectKind.HANDLE,
             listener,
-            "CREATE TABLE handles (id, name, generation, version, content, PRIMARY KEY (id, name))"
-            " WITHOUT ROWID;",
+            """CREATE TABLE ipamhandles (id, name, generation, version, content,
+                                         PRIMARY KEY (id, name)) WITHOUT ROWID;""",
         )
         self._blocks = blocks
         # The handles of one block are all alike but for their names and versions.
         self._contents = Numbering[tuple[str, tuple[str, ...], bool]]()
 
     def get(self, name: str) -> Handle | None:
-        query = f"SELECT version, content FROM handles WHERE {_NAMED}"
+        query = f"SELECT version, content FROM ipamhandles WHERE {_NAMED}"
         for version, content in self._rows(query, *_key(name)):
             return Handle(name, *self._contents.values[content], unsqueeze(version))
         return None
@@ -203,36 +189,26 @@ class HandleTable(PackedTable[Handle]):
         for name in before ^ after:
             handle_id, whole, short = _key(name)
             wanted, present = (short, whole) if name in after else (whole, short)
-            query = "UPDATE OR IGNORE handles SET name=? WHERE id=? AND name=?"
+            query = "UPDATE OR IGNORE ipamhandles SET name=? WHERE id=? AND name=?"
             self._run(query, (wanted, handle_id, present))
 
     def missing(self, names: Collection[str]) -> set[str]:
         """A collision can hide one from this report, which decides nothing."""
-        absent = self._absent("handles", "id", [*map(digest, names)])
+        absent = self._absent(self.label, "id", [*map(digest, names)])
         return {name for name in names if digest(name) in absent} if absent else set()
 
     def unmentioned(self) -> Iterator[list[str]]:
         """In batches, so that the tables may change meanwhile."""
-        query, start = "SELECT id FROM handles WHERE id>=? ORDER BY id LIMIT ?", -(1 << 63)
-        while ids := [row[0] for row in self._rows(query, start, BATCH)]:
+        for rows in self._batches("SELECT id FROM ipamhandles WHERE id", -(1 << 63)):
             yield [
                 name
-                for handle_id in self._blocks.never_mentioned(ids)
-                for (packed,) in self._rows("SELECT name FROM handles WHERE id=?", handle_id)
+                for handle_id in self._blocks.never_mentioned([row[0] for row in rows])
+                for packed in self._column("SELECT name FROM ipamhandles WHERE id=?", handle_id)
                 if (name := self._name(handle_id, packed)) is not None
             ]
-            start = ids[-1] + 1
 
-    def _insert_if_all_new(self, records: Sequence[Handle]) -> bool:
+    def _insert_all(self, records: Sequence[Handle]) -> None:
         keys = [_key(record.name) for record in records]
-        if all_new := self._all_new("handles", [key[0] for key in keys]):
-            self._insert_all(keys, records)
-        return all_new
-
-    def _insert(self, record: Handle) -> None:
-        self._insert_all([_key(record.name)], [record])
-
-    def _insert_all(self, keys: list[tuple[int, bytes, bytes]], records: Sequence[Handle]) -> None:
         unused, rows = self._blocks.never_mentioned([key[0] for key in keys]), []
         for (handle_id, whole, short), record in zip(keys, records, strict=True):
             name, version = whole if handle_id in unused else short, squeeze(record.version)
@@ -240,26 +216,26 @@ class HandleTable(PackedTable[Handle]):
             rows.append(
                 (handle_id, name, self._generation, version, self._contents.acquire(content))
             )
-        self._db.executemany(_INSERT, rows)
+        self._db.executemany("INSERT INTO ipamhandles VALUES (?,?,?,?,?)", rows)
 
     def _delete(self, record: Handle) -> None:
-        self._run(f"DELETE FROM handles WHERE {_NAMED}", _key(record.name))
+        self._run(f"DELETE FROM ipamhandles WHERE {_NAMED}", _key(record.name))
         self._contents.release((record.unreadable, record.blocks, record.deleted))
 
     def _renew(self, name: str) -> None:
-        self._run(
-            f"UPDATE handles SET generation=? WHERE {_NAMED}", (self._generation, *_key(name))
+        self._rows(
+            f"UPDATE ipamhandles SET generation=? WHERE {_NAMED}", self._generation, *_key(name)
         )
 
     def _outdated(self) -> list[str]:
-        query = "SELECT id, name, content FROM handles WHERE generation<? LIMIT ?"
+        query = "SELECT id, name, content FROM ipamhandles WHERE generation<? LIMIT ?"
         names: list[str] = []
         while not names and (rows := self._rows(query, self._generation, BATCH)):
             for handle_id, packed, content in rows:
                 if (name := self._name(handle_id, packed)) is not None:
                     names.append(name)
                 else:
-                    self._run("DELETE FROM handles WHERE id=? AND name=?", (handle_id, packed))
+                    self._run("DELETE FROM ipamhandles WHERE id=? AND name=?", (handle_id, packed))
                     self._contents.release(self._contents.values[content])
                     self.count -= 1
         return names

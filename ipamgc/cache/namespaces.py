@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from ipamgc.cache.tables import BATCH, Listener, PackedTable, encode
+from ipamgc.cache.tables import Listener, PackedTable, encode
 from ipamgc.core.model import Namespace, ObjectKind
 
 # A namespace that packs to more bytes than this is unlike those before, and joins the samples.
@@ -31,12 +31,8 @@ class NamespaceTable(PackedTable[Namespace]):
         return next((self._record(*row) for row in self._rows(query, name)), None)
 
     def __iter__(self) -> Iterator[Namespace]:
-        """Read in batches, so that the table may change meanwhile."""
-        query = "SELECT name, samples, body FROM namespaces WHERE name>? ORDER BY name LIMIT ?"
-        after = ""
-        while rows := self._rows(query, after, BATCH):
-            yield from (self._record(*row) for row in rows)
-            after = rows[-1][0]
+        batches = self._batches("SELECT name, samples, body FROM namespaces WHERE name", "")
+        return (self._record(*row) for rows in batches for row in rows)
 
     def _record(self, name: str, samples: int, body: bytes) -> Namespace:
         known = self._samples[:samples] + name.encode()
@@ -53,10 +49,3 @@ class NamespaceTable(PackedTable[Namespace]):
 
     def _delete(self, record: Namespace) -> None:
         self._run("DELETE FROM namespaces WHERE name=?", (record.name,))
-
-    def _renew(self, name: str) -> None:
-        self._run("UPDATE namespaces SET generation=? WHERE name=?", (self._generation, name))
-
-    def _outdated(self) -> list[str]:
-        query = "SELECT name FROM namespaces WHERE generation<? LIMIT ?"
-        return [row[0] for row in self._rows(query, self._generation, BATCH)]

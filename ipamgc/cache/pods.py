@@ -2,17 +2,18 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from operator import attrgetter
 from sys import intern
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import fields, replace
 
 from ipamgc.cache.tables import (
-    BATCH,
+    DigestTable,
     Listener,
     Numbering,
-    PackedTable,
     digest,
     encode,
     from_column,
@@ -24,11 +25,21 @@ from ipamgc.core.addresses import Address, Span
 from ipamgc.core.model import Claim, Manager, ObjectKind, Pod, Request, namespace_of
 from ipamgc.core.view import Claims
 
-# A row's flags. The first two make its Claim.
-TERMINATING, STALE, _FINISHED, _HOST, _MIRROR, _RUNNING = (1 << bit for bit in range(6))
-_NO_IPAM, _DOWN, _STALE_STATUS, _NAMES_POOLS, _NAMES_FAMILIES = (1 << bit for bit in range(6, 11))
-CLAIMS, _UNREADY, _LOSS_CONFIRMED = (1 << bit for bit in range(11, 14))
-_MANAGER_SHIFT = 14
+# A row's flags are these two, then a bit for each of Pod's booleans, then its manager.
+_HAS_CLAIMS, _LOST_SANDBOX = 1, 2
+_BOOLEANS = [field.name for field in fields(Pod) if field.type is bool]
+_booleans_of = attrgetter(*_BOOLEANS)
+
+
+@lru_cache(maxsize=256)
+def _flags(booleans: tuple[bool, ...], manager: Manager) -> int:
+    return sum(value << bit for bit, value in enumerate([*booleans, manager], 2))
+
+
+@lru_cache(maxsize=256)
+def _flagged(flags: int) -> Pod:
+    booleans: Any = {name: bool(flags >> bit & 1) for bit, name in enumerate(_BOOLEANS, 2)}
+    return Pod("", manager=Manager(flags >> len(_BOOLEANS) + 2), **booleans)
 
 
 class _Rest(msgspec.Struct, gc=False, array_like=True):
@@ -55,24 +66,9 @@ def _positions(some: tuple[Address, ...], claims: tuple[Address, ...]) -> list[i
     return [position for position, address in enumerate(claims) if address in wanted]
 
 
-def pack(pod: Pod) -> tuple[int, bytes]:
-    flags = (
-        pod.terminating * TERMINATING
-        | (pod.stale_status or pod.sandbox_lost_at is not None) * STALE
-        | pod.finished * _FINISHED
-        | pod.host_network * _HOST
-        | pod.mirror * _MIRROR
-        | pod.running * _RUNNING
-        | pod.no_ipam * _NO_IPAM
-        | pod.sandbox_down * _DOWN
-        | pod.stale_status * _STALE_STATUS
-        | pod.names_pools * _NAMES_POOLS
-        | pod.names_families * _NAMES_FAMILIES
-        | bool(pod.claims) * CLAIMS
-        | pod.unready * _UNREADY
-        | pod.loss_confirmed * _LOSS_CONFIRMED
-        | pod.manager << _MANAGER_SHIFT
-    )
+def _pack(pod: Pod) -> tuple[int, bytes]:
+    flags = _flags(_booleans_of(pod), pod.manager) | bool(pod.claims) * _HAS_CLAIMS
+    flags |= (pod.sandbox_lost_at is not None) * _LOST_SANDBOX
     rest: list[object] = [
         pod.created,
         [*map(to_column, pod.claims)],
@@ -88,39 +84,23 @@ def pack(pod: Pod) -> tuple[int, bytes]:
     return flags, encode(rest)
 
 
-def unpack(name: str, node: str, flags: int, sandbox: bytes, packed: bytes) -> Pod:
+def _unpack(name: str, node: str, flags: int, sandbox: bytes, packed: bytes) -> Pod:
     rest = _decode_rest(packed)
     claims = tuple(map(from_column, rest.claims))
-    return Pod(
+    return replace(
+        _flagged(flags),
         name=name,
         unreadable=rest.unreadable or "",
         node=node,
-        finished=bool(flags & _FINISHED),
-        host_network=bool(flags & _HOST),
-        mirror=bool(flags & _MIRROR),
-        terminating=bool(flags & TERMINATING),
         created=rest.created,
         sandbox=unsqueeze(sandbox),
         claims=claims,
         reported=claims if rest.reported is None else tuple(claims[i] for i in rest.reported),
         annotated=claims if rest.annotated is None else tuple(claims[i] for i in rest.annotated),
-        running=bool(flags & _RUNNING),
-        no_ipam=bool(flags & _NO_IPAM),
-        sandbox_down=bool(flags & _DOWN),
-        stale_status=bool(flags & _STALE_STATUS),
         sandbox_lost_at=rest.sandbox_lost_at,
         request=rest.request,
-        names_pools=bool(flags & _NAMES_POOLS),
-        names_families=bool(flags & _NAMES_FAMILIES),
-        manager=Manager(flags >> _MANAGER_SHIFT),
-        unready=bool(flags & _UNREADY),
         down_since=rest.down_since,
-        loss_confirmed=bool(flags & _LOSS_CONFIRMED),
     )
-
-
-def created_of(packed: bytes) -> int | None:
-    return _decode_rest(packed).created
 
 
 _SANDBOX_INDEX = (
@@ -139,16 +119,11 @@ _SANDBOX_INDEX = (
 # and anything more comes out of a budget. A claim is dear, since it can raise a finding.
 _FREE_BYTES, _FREE_CLAIMS, _BYTES_A_CLAIM = 192, 4, 512
 NAMESPACE_BUDGET, CLUSTER_BUDGET = 4 << 20, 16 << 20
+_CLUSTER = "/"
 OVER_BUDGET = "too many pods name many addresses in their annotations, so only its first count"
 
 
-def _excess(pod: Pod) -> tuple[int, int]:
-    """What its request and its claims take of the budget."""
-    asked = len(encode(pod.request)) - _FREE_BYTES if pod.request else 0
-    return max(0, asked), max(0, len(pod.claims) - _FREE_CLAIMS) * _BYTES_A_CLAIM
-
-
-class PodTable(PackedTable[Pod]):
+class PodTable(DigestTable[Pod]):
     def __init__(self, listener: Listener) -> None:
         super().__init__(
             ObjectKind.POD,
@@ -162,9 +137,9 @@ class PodTable(PackedTable[Pod]):
         self._nodes = Numbering[str]()
         # The names of the pods that carry a request.
         self.waiting: set[str] = set()
+        # What pods take of the budget, by name and by namespace.
         self._charges: dict[str, int] = {}
-        # By namespace, with None for all together.
-        self._spent: Counter[str | None] = Counter()
+        self._spent: Counter[str] = Counter()
 
     def put_all(self, records: Sequence[Pod]) -> None:
         super().put_all([*map(self._within_budget, records)])
@@ -173,20 +148,25 @@ class PodTable(PackedTable[Pod]):
         super().put(self._within_budget(record))
 
     def remove(self, name: str) -> None:
-        self._charge(name, 0)
+        self._refund(name)
         super().remove(name)
 
+    def _refund(self, name: str) -> None:
+        if cost := self._charges.pop(name, 0):
+            self._spent.subtract({namespace_of(name): cost, _CLUSTER: cost})
+            if not self._spent[namespace_of(name)]:
+                del self._spent[namespace_of(name)]
+
     def _within_budget(self, pod: Pod) -> Pod:
-        if pod.name in self._charges:
-            self._charge(pod.name, 0)
-        if pod.request is None and len(pod.claims) <= _FREE_CLAIMS:
+        self._refund(pod.name)
+        for_request = max(0, len(encode(pod.request)) - _FREE_BYTES) if pod.request else 0
+        for_claims = max(0, len(pod.claims) - _FREE_CLAIMS) * _BYTES_A_CLAIM
+        if not (cost := for_request + for_claims):
             return pod
-        for_request, for_claims = _excess(pod)
-        left = min(
-            NAMESPACE_BUDGET - self._spent[pod.namespace], CLUSTER_BUDGET - self._spent[None]
-        )
-        if for_request + for_claims <= left:
-            self._charge(pod.name, for_request + for_claims)
+        spent, namespace = self._spent, pod.namespace
+        if cost <= min(NAMESPACE_BUDGET - spent[namespace], CLUSTER_BUDGET - spent[_CLUSTER]):
+            self._charges[pod.name] = cost
+            spent.update({namespace: cost, _CLUSTER: cost})
             return pod
         if pod.request and for_request:
             pod = replace(pod, request=Request(uid=pod.request.uid, oversized=True))
@@ -195,15 +175,6 @@ class PodTable(PackedTable[Pod]):
             claims = tuple(sorted({*pod.reported, *pod.annotated[:2]}))
             pod = replace(pod, claims=claims, annotated=pod.annotated[:2], unreadable=OVER_BUDGET)
         return pod
-
-    def _charge(self, name: str, cost: int) -> None:
-        change = cost - self._charges.pop(name, 0)
-        if cost:
-            self._charges[name] = cost
-        for account in (namespace_of(name), None) if change else ():
-            self._spent[account] += change
-            if not self._spent[account]:
-                del self._spent[account]
 
     def get(self, name: str) -> Pod | None:
         found = None
@@ -218,7 +189,7 @@ class PodTable(PackedTable[Pod]):
     def _with_id(self, pod_id: int) -> list[Pod]:
         rows = self._rows("SELECT name, node, flags, sandbox, rest FROM pods WHERE id=?", pod_id)
         nodes = self._nodes.values
-        return [unpack(name, nodes[node], *rest) for name, node, *rest in rows]
+        return [_unpack(name, nodes[node], *rest) for name, node, *rest in rows]
 
     def claims(self, span: Span, limit: int = -1) -> Claims:
         found: Claims = {}
@@ -232,19 +203,21 @@ class PodTable(PackedTable[Pod]):
             address = from_column(column)
             if pod_id in self._twins and address not in (self.get(name) or Pod("")).claims:
                 continue
-            claim = Claim(name, nodes[node], bool(flags & TERMINATING), bool(flags & STALE))
+            pod = _flagged(flags)
+            stale = pod.stale_status or bool(flags & _LOST_SANDBOX)
+            claim = Claim(name, nodes[node], pod.terminating, stale)
             found.setdefault(address, []).append(claim)
         return found
 
     def first_claimed(self, span: Span) -> Address | None:
         query = "SELECT min(address) FROM claims WHERE address BETWEEN ? AND ?"
-        column = self._rows(query, *map(to_column, span))[0][0]
+        column = self._column(query, *map(to_column, span))[0]
         return None if column is None else from_column(column)
 
     def newest_creation(self) -> int:
         """Reads the whole table."""
         rows = self._db.execute("SELECT rest FROM pods")
-        return max((created_of(rest) or 0 for (rest,) in rows), default=0)
+        return max((_decode_rest(rest).created or 0 for (rest,) in rows), default=0)
 
     def shared(self, span: Span) -> list[Address]:
         """The addresses that several pods claim."""
@@ -255,7 +228,7 @@ class PodTable(PackedTable[Pod]):
 
     def sample_of_claimants(self, most: int) -> list[Pod]:
         """The first by digest, an order that nobody can choose."""
-        query = f"SELECT id FROM pods WHERE flags & {CLAIMS} LIMIT ?"
+        query = f"SELECT id FROM pods WHERE flags & {_HAS_CLAIMS} LIMIT ?"
         return [pod for (pod_id,) in self._rows(query, most) for pod in self._with_id(pod_id)]
 
     def names_in_sandbox(self, sandbox: str) -> list[str]:
@@ -264,11 +237,8 @@ class PodTable(PackedTable[Pod]):
             self._sandboxes_indexed = True
             for statement in _SANDBOX_INDEX:
                 self._run(statement)
-        query = (
-            "SELECT name FROM sandboxes JOIN pods ON id=pod"
-            " WHERE start=substr(:sandbox, 1, 9) AND sandbox=:sandbox"
-        )
-        return [row[0] for row in self._run(query, {"sandbox": squeeze(sandbox)}).fetchall()]
+        query = "SELECT name FROM sandboxes JOIN pods ON id=pod WHERE start=? AND sandbox=?"
+        return self._column(query, squeeze(sandbox)[:9], squeeze(sandbox))
 
     def names_on(self, nodes: Iterable[str]) -> dict[str, set[str]]:
         """Reads the whole table, so ask for many nodes at once."""
@@ -288,29 +258,19 @@ class PodTable(PackedTable[Pod]):
         query = "SELECT substr(name, 1, instr(name, '/') - 1), count(*) FROM pods GROUP BY 1"
         return Counter(dict(self._rows(query)))
 
-    def _insert_if_all_new(self, records: Sequence[Pod]) -> bool:
-        ids = [digest(record.name) for record in records]
-        if all_new := self._all_new("pods", ids):
-            self._insert_all(ids, records)
-        return all_new
+    def _insert_all(self, records: Sequence[Pod]) -> None:
+        self._db.executemany("INSERT INTO pods VALUES (?,?,?,?,?,?,?)", [*map(self._row, records)])
+        self._claim(records)
 
-    def _insert(self, record: Pod) -> None:
-        self._insert_all([digest(record.name)], [record])
-
-    def _insert_all(self, ids: list[int], records: Sequence[Pod]) -> None:
-        rows = [*map(self._row, ids, records)]
-        self._db.executemany("INSERT INTO pods VALUES (?,?,?,?,?,?,?)", rows)
-        self._claim(zip(ids, records, strict=True))
-
-    def _row(self, pod_id: int, pod: Pod) -> tuple[object, ...]:
-        flags, rest = pack(pod)
+    def _row(self, pod: Pod) -> tuple[object, ...]:
+        flags, rest = _pack(pod)
         if pod.request is not None:
             self.waiting.add(pod.name)
         node = self._nodes.acquire(intern(pod.node))
-        return pod_id, pod.name, node, flags, self._generation, squeeze(pod.sandbox), rest
+        return digest(pod.name), pod.name, node, flags, self._generation, squeeze(pod.sandbox), rest
 
-    def _claim(self, pods: Iterable[tuple[int, Pod]]) -> None:
-        rows = [(to_column(address), pod_id) for pod_id, pod in pods for address in pod.claims]
+    def _claim(self, pods: Iterable[Pod]) -> None:
+        rows = [(to_column(address), digest(pod.name)) for pod in pods for address in pod.claims]
         self._db.executemany("INSERT OR IGNORE INTO claims VALUES (?,?)", rows)
 
     def _delete(self, record: Pod) -> None:
@@ -321,12 +281,8 @@ class PodTable(PackedTable[Pod]):
         for address in record.claims:
             self._run("DELETE FROM claims WHERE address=? AND pod=?", (to_column(address), pod_id))
         if pod_id in self._twins:
-            self._claim((pod_id, twin) for twin in self._with_id(pod_id))
+            self._claim(self._with_id(pod_id))
 
     def _renew(self, name: str) -> None:
         query = "UPDATE pods SET generation=? WHERE id=? AND name=?"
         self._run(query, (self._generation, digest(name), name))
-
-    def _outdated(self) -> list[str]:
-        query = "SELECT name FROM pods WHERE generation<? LIMIT ?"
-        return [row[0] for row in self._rows(query, self._generation, BATCH)]

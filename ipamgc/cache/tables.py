@@ -68,17 +68,9 @@ class Table(ABC, Generic[R]):
         self._delete(old)
         self._insert(new)
 
-    def _insert_if_all_new(self, records: Sequence[R]) -> bool:
-        """A short cut for a first list. If it returns False, it has changed nothing."""
-        return False
-
     def put_all(self, records: Sequence[R]) -> None:
-        if self._insert_if_all_new(records):
-            for record in records:
-                self._changed(None, record)
-        else:
-            for record in records:
-                self.put(record)
+        for record in records:
+            self.put(record)
 
     def put(self, record: R) -> None:
         old = self.get(record.name)
@@ -183,6 +175,7 @@ class PlainTable(Table[R]):
 H = TypeVar("H", bound=Hashable)
 
 BATCH = 500
+_PAGE_BYTES = 16384
 _PAST_IPV4 = 1 << 32
 _COMMON_NETWORK = "k8s-pod-network"
 encode = msgspec.msgpack.Encoder().encode
@@ -249,14 +242,14 @@ class Numbering(Generic[H]):
 
 
 class PackedTable(Table[R]):
+    """The schema has a table named after the kind, with columns `name` and `generation`."""
+
     def __init__(self, kind: ObjectKind, listener: Listener, schema: str) -> None:
         super().__init__(kind, listener)
         self._db = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
         # One transaction that never ends, with no journal: there is nothing to roll back to.
-        self._db.executescript(
-            f"PRAGMA page_size=16384; PRAGMA journal_mode=OFF; PRAGMA temp_store=MEMORY; {schema}"
-        )
-        self._db.execute("BEGIN")
+        settings = f"page_size={_PAGE_BYTES}; PRAGMA journal_mode=OFF; PRAGMA temp_store=MEMORY"
+        self._db.executescript(f"PRAGMA {settings}; {schema} BEGIN;")
         self._run = self._db.cursor().execute
 
     def close(self) -> None:
@@ -267,16 +260,47 @@ class PackedTable(Table[R]):
     def _rows(self, query: str, *values: object) -> list[Any]:
         return self._run(query, values).fetchall()
 
+    def _batches(self, query: str, after: object) -> Iterator[list[Any]]:
+        """Rows in order of their first column. The table may change between two batches."""
+        while rows := self._rows(f"{query}>? ORDER BY 1 LIMIT {BATCH}", after):
+            yield rows
+            after = rows[-1][0]
+
     def _absent(self, table: str, column: str, ids: list[int]) -> set[int]:
         query = (
             "SELECT value FROM json_each(?)"
             f" WHERE NOT EXISTS (SELECT 1 FROM {table} WHERE {table}.{column}=value)"
         )
-        return {row[0] for row in self._rows(query, msgspec.json.encode(ids).decode())}
+        return set(self._column(query, msgspec.json.encode(ids).decode()))
 
-    def _all_new(self, table: str, ids: list[int]) -> bool:
-        """False too if an id comes twice, so that names which collide go the long way, past get."""
-        return len(self._absent(table, "id", ids)) == len(ids)
+    def _column(self, query: str, *values: object) -> list[Any]:
+        return [row[0] for row in self._run(query, values).fetchall()]
+
+    def _renew(self, name: str) -> None:
+        self._rows(f"UPDATE {self.label} SET generation=? WHERE name=?", self._generation, name)
+
+    def _outdated(self) -> list[str]:
+        query = f"SELECT name FROM {self.label} WHERE generation<? LIMIT {BATCH}"
+        return self._column(query, self._generation)
 
     def size_in_bytes(self) -> int:
-        return int(self._rows("PRAGMA page_count")[0][0] * self._rows("PRAGMA page_size")[0][0])
+        return int(self._column("PRAGMA page_count")[0] * _PAGE_BYTES)
+
+
+class DigestTable(PackedTable[R]):
+    """Its `id` is the digest of the name. A first list goes in a batch at a time."""
+
+    @abstractmethod
+    def _insert_all(self, records: Sequence[R]) -> None: ...
+
+    def _insert(self, record: R) -> None:
+        self._insert_all([record])
+
+    def put_all(self, records: Sequence[R]) -> None:
+        # An id that comes twice counts once, so names that collide go the long way, past `get`.
+        if len(self._absent(self.label, "id", [digest(r.name) for r in records])) < len(records):
+            super().put_all(records)
+            return
+        self._insert_all(records)
+        for record in records:
+            self._changed(None, record)

@@ -100,7 +100,7 @@ async def test_any_sequence_of_changes_gives_the_cache_built_from_scratch(
     seed, collide, monkeypatch
 ):
     if collide:
-        for table in ("pods", "blocks"):
+        for table in ("tables", "pods", "blocks"):
             digest = f"ipamgc.cache.{table}.digest"
             monkeypatch.setattr(digest, lambda text: sum(text.encode()) % 3)
     chance, changes, live = random.Random(seed), Changes(Mock()), {}
@@ -139,7 +139,8 @@ async def test_any_sequence_of_changes_gives_the_cache_built_from_scratch(
 
 @pytest.mark.parametrize("batches", [[[0, 1]], [[0], [1]], [[0, 0], [1, 1]], [[0], [0, 1]]])
 def test_pods_listed_under_one_digest_keep_their_own_claims(batches, monkeypatch):
-    monkeypatch.setattr("ipamgc.cache.pods.digest", lambda name: 7)
+    for module in ("tables", "pods"):
+        monkeypatch.setattr(f"ipamgc.cache.{module}.digest", lambda name: 7)
     pods, table = [Pod("ns/a", claims=(1,)), Pod("ns/b", claims=(2,))], Cache().pod_table
     for batch in batches:
         table.put_all([pods[index] for index in batch])
