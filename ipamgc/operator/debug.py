@@ -5,7 +5,6 @@ import itertools
 import math
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any
 
 import structlog
 from aiohttp import web
@@ -19,7 +18,6 @@ log = structlog.get_logger()
 
 LONGEST_PROFILE_SECONDS = 60
 _FINDINGS_MEASURED = 200
-_NEAR_LIMIT = 0.9
 _LIMIT_CHECK_SECONDS = 0.5
 
 
@@ -32,21 +30,10 @@ def memory_parts(controller: Controller) -> memstats.Parts:
 
 async def log_memory_near_limit(parts: Callable[[], memstats.Parts]) -> None:
     """Once, since an OOM kill leaves nothing to ask."""
-    while not 0 < memstats.memory_limit() * _NEAR_LIMIT <= memstats.resident_bytes()[0]:  # noqa: ASYNC110
+    while not memstats.is_near_limit():  # noqa: ASYNC110
         await asyncio.sleep(_LIMIT_CHECK_SECONDS)
     sizes = {"/".join(path): size for path, size in parts().most_common()}
     log.warning("memory is near its limit", limit=memstats.memory_limit(), bytes=sizes)
-
-
-def _memory_figures(controller: Controller) -> dict[str, Any]:
-    engine, sizes = controller.state().engine, controller.cache_bytes()
-    return {
-        **memstats.process_stats(),
-        "caches": {name: {"objects": n, "bytes": sizes[name]} for name, n in engine.cached.items()},
-        "findings": engine.findings,
-        "blocksJudged": engine.blocks_judged,
-        "worstLoopLagSeconds": round(controller.worst_loop_lag, 4),
-    }
 
 
 async def _send(request: web.Request, profile: Profile) -> web.Response:
@@ -59,7 +46,15 @@ def debug_routes(controller: Controller) -> list[web.RouteDef]:
     profiling, listing = asyncio.Lock(), asyncio.Lock()
 
     async def figures(request: web.Request) -> web.Response:
-        return web.json_response(_memory_figures(controller))
+        engine, sizes = controller.state().engine, controller.cache_bytes()
+        caches = {name: {"objects": n, "bytes": sizes[name]} for name, n in engine.cached.items()}
+        ours = {
+            "caches": caches,
+            "findings": engine.findings,
+            "blocksJudged": engine.blocks_judged,
+            "worstLoopLagSeconds": round(controller.worst_loop_lag, 4),
+        }
+        return web.json_response(memstats.process_stats() | ours)
 
     async def findings(request: web.Request) -> web.Response:
         async with listing:

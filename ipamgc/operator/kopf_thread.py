@@ -10,7 +10,8 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple, NoReturn, cast
+from contextvars import Context, copy_context
+from typing import Any, NamedTuple, cast
 
 import kopf
 import structlog
@@ -83,8 +84,8 @@ class KopfThread:
         self._loop = asyncio.new_event_loop()
         self._client: Client | None = None
         self._outbox: deque[ConfigEvent] = deque(maxlen=_WAITING_EVENTS)
-        self._outbox_filled = asyncio.Event()
-        self._relay: asyncio.Task[NoReturn] | None = None
+        # kopf.event works only in the context of a resource's handler.
+        self._handler_context: Context | None = None
 
     @property
     def requests(self) -> Counter[tuple[str, str]]:
@@ -92,7 +93,7 @@ class KopfThread:
 
     def post(self, event: ConfigEvent) -> None:
         self._outbox.append(event)
-        self._loop.call_soon_threadsafe(self._outbox_filled.set)
+        self._loop.call_soon_threadsafe(self._hand_over_events)
 
     async def run(self) -> None:
         """Until cancelled."""
@@ -137,6 +138,7 @@ class KopfThread:
                     clusterwide=True,
                 )
             finally:
+                self._handler_context = None
                 for session in sessions:
                     await session.close()
 
@@ -168,24 +170,17 @@ class KopfThread:
 
         @kopf.on.event(config.GROUP, config.VERSION, config.PLURAL, registry=registry)
         async def config_changed(body: kopf.Body, type: str | None, **_: Any) -> None:
-            # kopf.event works only in a resource's handler, or in a task begun there.
-            if self._relay is None or self._relay.done():
-                self._relay = asyncio.create_task(self._relay_events())
+            self._handler_context = copy_context()
+            self._hand_over_events()
             with suppress(RuntimeError):  # The caller's loop has closed.
                 seen = None if type == "DELETED" else dict(body)
                 self._callers_loop.call_soon_threadsafe(self._on_config, seen)
 
-        @kopf.on.cleanup(registry=registry)
-        async def clean_up(**_: Any) -> None:
-            if self._relay:
-                self._relay.cancel()
-
         return registry
 
-    async def _relay_events(self) -> NoReturn:
-        while True:
-            self._outbox_filled.clear()
-            while self._outbox:
-                about, level, reason, message = self._outbox.popleft()
-                kopf.event(cast(Any, about), type=level, reason=reason, message=message)
-            await self._outbox_filled.wait()
+    def _hand_over_events(self) -> None:
+        while self._outbox and self._handler_context is not None:
+            about, level, reason, message = self._outbox.popleft()
+            self._handler_context.run(
+                kopf.event, cast(Any, about), type=level, reason=reason, message=message
+            )

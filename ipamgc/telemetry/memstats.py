@@ -58,6 +58,10 @@ def resident_bytes() -> tuple[int, int]:
     return peak, peak
 
 
+def is_near_limit(*, more: int = 0) -> bool:
+    return 0 < memory_limit() * 0.9 <= resident_bytes()[0] + more
+
+
 def _held_by_allocators() -> Parts:
     """Freed, and kept for reuse. Where an allocator does not say, it stays unexplained."""
     held = Parts()

@@ -2,6 +2,7 @@
 
 import asyncio
 import gzip
+import math
 import signal
 import time
 import traceback
@@ -12,12 +13,12 @@ from functools import cache, lru_cache
 from itertools import islice
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import structlog
 
 from ipamgc.protobuf import declare
-from ipamgc.telemetry.memstats import Parts, memory_limit, resident_bytes
+from ipamgc.telemetry.memstats import Parts, is_near_limit
 
 _PB = declare(
     "pprof",
@@ -63,7 +64,6 @@ class Profile:
 
     def as_pprof(self) -> bytes:
         strings = {"": 0}
-        functions: dict[tuple[str, str], int] = {}
         locations: dict[Frame, int] = {}
 
         def string(text: str) -> int:
@@ -75,13 +75,12 @@ class Profile:
         for stack, values in self.samples.items():
             ids = [locations.setdefault(frame, len(locations) + 1) for frame in stack]
             message.sample.add(location_id=ids, value=values)
-        for frame, location_id in locations.items():
-            function_id = functions.setdefault((frame.function, frame.file), len(functions) + 1)
-            message.location.add(id=location_id).line.add(function_id=function_id, line=frame.line)
-        for (name, file), function_id in functions.items():
-            # pprof would strip <module> and the like, taking them for C++ templates.
+        # pprof merges the functions that have one name.
+        for (name, file, line), number in locations.items():
+            message.location.add(id=number).line.add(function_id=number, line=line)
+            # It would strip <module> and the like, taking them for C++ templates.
             name = name.replace("<", "[").replace(">", "]")
-            message.function.add(id=function_id, name=string(name), filename=string(file))
+            message.function.add(id=number, name=string(name), filename=string(file))
         if self.comment:
             message.comment.append(string(self.comment))
         message.string_table.extend(strings)
@@ -158,21 +157,24 @@ def memory_profile(parts: Parts) -> Profile:
     return profile
 
 
-def _over_budget() -> bool:
-    tracer, limit = tracemalloc.get_tracemalloc_memory(), memory_limit()
-    near_limit = limit and resident_bytes()[0] + 3 * tracer > limit * 0.9
-    return tracer > _TRACER_BUDGET_BYTES or bool(near_limit)
-
-
-async def trace_heap_from_now_on() -> NoReturn:
-    """For --trace-heap: every later heap profile then covers all the time since."""
-    tracemalloc.start(_HEAP_FRAMES)
-    while tracemalloc.is_tracing() and not _over_budget():  # noqa: ASYNC110
+async def _trace_within_budget(seconds: float) -> bool:
+    """Waits while the tracer runs. False as soon as it takes too much memory."""
+    end = time.monotonic() + seconds
+    while time.monotonic() < end and tracemalloc.is_tracing():
+        tracer = tracemalloc.get_tracemalloc_memory()
+        if tracer > _TRACER_BUDGET_BYTES or is_near_limit(more=3 * tracer):
+            return False
         await asyncio.sleep(_GUARD_SECONDS)
+    return True
+
+
+async def trace_heap_from_now_on() -> None:
+    """For --trace-heap: every later heap profile then covers all the time since. It never ends."""
+    tracemalloc.start(_HEAP_FRAMES)
+    await _trace_within_budget(math.inf)
     tracemalloc.stop()
     log.warning("heap tracing stopped: it went over its memory budget")
-    while True:
-        await asyncio.Event().wait()
+    await asyncio.Event().wait()
 
 
 async def heap_profile(seconds: float) -> Profile:
@@ -182,11 +184,8 @@ async def heap_profile(seconds: float) -> Profile:
     if ours:
         tracemalloc.start(_HEAP_FRAMES)
     try:
-        while time.monotonic() < began + seconds and tracemalloc.is_tracing():
-            if _over_budget():
-                profile.comment = "cut short: tracing reached its memory budget"
-                break
-            await asyncio.sleep(_GUARD_SECONDS)
+        if not await _trace_within_budget(seconds):
+            profile.comment = "cut short: tracing reached its memory budget"
         snapshot = tracemalloc.take_snapshot() if tracemalloc.is_tracing() else None
     finally:
         if ours:
