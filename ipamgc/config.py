@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from pydantic.alias_generators import to_camel
 
 from ipamgc.core.addresses import parse_cidr
-from ipamgc.core.disposition import NEVER, Policy
+from ipamgc.core.disposition import NEVER, Breaker, WritePolicy
 from ipamgc.core.repairs import RepairOptions
 from ipamgc.core.scope import Scope
 from ipamgc.core.times import DURATION_PATTERN, parse_duration
@@ -92,10 +92,6 @@ class Repair(Model):
         "after a restore of all etcd.",
     )
 
-    @property
-    def options(self) -> RepairOptions:
-        return RepairOptions(network_name=self.network_name, trust_status=self.trust_status)
-
 
 class Keep(Model):
     namespaces: list[NamespaceName] = Field([], description="Never write for pods of these.")
@@ -140,21 +136,22 @@ class Spec(Model):
     sync: Sync = Field(Sync(), description="When passes run.")
     limits: Limits = Field(Limits(), description="Bounds on what a pass may do.")
 
-    def policy(self, *, cooldown: float) -> Policy:
-        return Policy(
+    @cached_property
+    def policy(self) -> WritePolicy:
+        scope = Scope(pools=frozenset(self.pools), namespaces=frozenset(self.namespaces))
+        return WritePolicy(
             leak=parse_duration(self.leak_grace_period) or NEVER,
             deleted_node=parse_duration(self.deleted_node_grace_period) or NEVER,
             orphan=parse_duration(self.orphan_grace_period) or NEVER,
             repair=parse_duration(self.repair.grace_period) if self.repair.enabled else NEVER,
             unsafe_short_grace=self.unsafe_short_grace,
-            cooldown=cooldown,
-            scope=self.scope,
-        )
-
-    @cached_property
-    def scope(self) -> Scope:
-        return self.keep.narrow(
-            Scope(pools=frozenset(self.pools), namespaces=frozenset(self.namespaces))
+            scope=self.keep.narrow(scope),
+            dry_run=self.dry_run,
+            repair_options=RepairOptions(
+                network_name=self.repair.network_name, trust_status=self.repair.trust_status
+            ),
+            writes_per_second=self.limits.writes_per_second,
+            breaker=Breaker(self.limits.max_suspect_pods_percent),
         )
 
 

@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic.alias_generators import to_camel
 
 from ipamgc.core.times import format_duration, parse_duration, parse_rfc3339
+from ipamgc.core.words import counted
 
 RECENT_RELEASES = 50
 RECENT_REPAIRS = 50
@@ -57,6 +58,24 @@ class LastPass(StatusModel):
     full_scan: bool = False
 
 
+class DryRunOutcomes(StatusModel):
+    since: str = Field("", json_schema_extra={"format": "date-time"})
+    decided: int = Field(0, description="Writes that it would have made.")
+    contradicted: int = Field(0, description="Of those, addresses that then showed a sign of use.")
+    freed_elsewhere: int = Field(0, description="Leaks that it found, and someone else freed.")
+    standing: int = Field(
+        0, description="Decisions that a restart makes again, and does not count."
+    )
+
+    @property
+    def sentence(self) -> str:
+        return (
+            f"In dry-run since {self.since}, ipamgc decided on {counted(self.decided, 'write')}, "
+            f"of which {self.contradicted:,} proved wrong, and found "
+            f"{counted(self.freed_elsewhere, 'leak')} that someone else then freed."
+        )
+
+
 class Status(StatusModel):
     observed_generation: int = 0
     mode: str = Field("", description="DryRun, Enforcing, or Stopped while a gate is shut.")
@@ -71,6 +90,7 @@ class Status(StatusModel):
     counts: Counts | None = None
     findings: dict[str, int] = Field({}, description="Current findings, by kind.")
     last_pass: LastPass | None = None
+    dry_run_outcomes: DryRunOutcomes | None = None
     recent_releases: list[Release] = Field(
         [], description=f"The last {RECENT_RELEASES} addresses freed, newest first."
     )
@@ -89,9 +109,8 @@ def parse_status(raw: Any) -> Status:
         return Status()
 
 
-def why_dead(raw_status: Any, *, now: float, full_scan_interval: str = "5m") -> str:
-    """Empty if a stored status shows a living controller. Else a clause that says why not."""
-    status = parse_status(raw_status)
+def why_idle(status: Status, *, now: float, full_scan_interval: str = "5m") -> str:
+    """Empty if a stored status shows a controller at work. Else a clause that says why not."""
     ready = status.condition("Ready")
     heartbeat = parse_rfc3339(status.heartbeat or "") or 0
     last_pass = parse_rfc3339(status.last_pass.time if status.last_pass else "") or 0
@@ -106,14 +125,6 @@ def why_dead(raw_status: Any, *, now: float, full_scan_interval: str = "5m") -> 
     between_reports = 0 if seen == heartbeat else parse_duration(full_scan_interval)
     if now > seen + between_reports + _SILENCE_SECONDS:
         return f"the controller has not reported for {ago}"
-    return ""
-
-
-def why_idle(raw_status: Any, *, now: float, full_scan_interval: str = "5m") -> str:
-    """As `why_dead`, but also for a living controller that says that it cannot work."""
-    if dead := why_dead(raw_status, now=now, full_scan_interval=full_scan_interval):
-        return dead
-    ready = parse_status(raw_status).condition("Ready")
     if ready and ready.status != "True":
         return f"the controller is not ready ({ready.message})"
     return ""

@@ -3,7 +3,8 @@
 from ipamgc.cache.cache import Cache
 from ipamgc.cache.changes import Dirty
 from ipamgc.core.addresses import format_address
-from ipamgc.core.verdicts import Judge, bookings
+from ipamgc.core.verdicts import Judge
+from ipamgc.core.view import bookings
 from ipamgc.datastore import kubernetes
 from ipamgc.datastore.decoders.codecs import CODECS
 from ipamgc.engine.survey import Surveyor

@@ -10,7 +10,7 @@ from ipamgc.cache.blocks import BlockTable, HandleTable
 from ipamgc.cache.namespaces import NamespaceTable
 from ipamgc.cache.pods import PodTable
 from ipamgc.cache.tables import Listener, PlainTable, Table
-from ipamgc.core.addresses import LAST_ADDRESS, Address, Span, SpanSet, block_name, span_of_name
+from ipamgc.core.addresses import LAST_ADDRESS, Address, Span, SpanSet, block_name
 from ipamgc.core.allocator.cluster import BlockUse
 from ipamgc.core.model import (
     NOT_IN_DUMP,
@@ -27,6 +27,7 @@ from ipamgc.core.model import (
     Pod,
     Pool,
     Reservation,
+    namespace_of,
 )
 from ipamgc.core.pools import Pools, block_name_at, block_span_at, pool_of
 from ipamgc.core.view import Claims
@@ -77,7 +78,15 @@ class Cache:
         # VMs are not watched. The rules ask, someone looks them up, and the rules ask again.
         self.vms_gone: dict[str, bool] = {}
         self.vms_asked: set[str] = set()
+        # What is not watched either, and is put here by whoever reads it.
+        self.silent_nodes: dict[str, str] = {}
         self.installation = Installation()
+        # Why Calico's IPAM does not serve this cluster's pods, as of the last survey.
+        self.other_ipam = ""
+
+    @property
+    def index(self) -> "Cache":
+        return self
 
     def table(self, kind: ObjectKind) -> Table[Any]:
         return self._by_kind[kind]
@@ -96,7 +105,7 @@ class Cache:
 
     def pod(self, name: str) -> Pod | None:
         pod = self.pod_table.get(name)
-        if pod is None and name.partition("/")[0] in self.unseen_namespaces:
+        if pod is None and namespace_of(name) in self.unseen_namespaces:
             return Pod(name, NOT_IN_DUMP)
         return pod
 
@@ -115,7 +124,7 @@ class Cache:
         if span and not block.problem:
             for other in self.block_table.overlapping(span):
                 if other != block.name:
-                    return replace(block, problem=f"overlaps block {other}")
+                    return replace(block, problem=f"overlaps block {other}", overlaps=True)
         return block
 
     def handle(self, name: str) -> Handle | None:
@@ -123,6 +132,15 @@ class Cache:
 
     def affinity(self, name: str) -> Affinity | None:
         return self.affinity_table.get(name)
+
+    def missing_handles(self, names: Collection[str]) -> set[str]:
+        return self.handle_table.missing(names)
+
+    def affinities_of(self, block: str) -> tuple[Affinity, ...]:
+        return self.affinity_table.find(block)
+
+    def is_reserved(self, address: Address) -> bool:
+        return any(span.holds(address) for span in self.reserved())
 
     def vm_is_gone(self, name: str) -> bool:
         self.vms_asked.add(name)
@@ -186,35 +204,20 @@ def missing_block_at(cache: Cache, address: Address) -> str:
     return block_name_at(pool_of(cache.pools(), Span(address, address)), address)
 
 
-def claims_of_missing_block(cache: Cache, name: str) -> Claims:
-    span = span_of_name(name)
-    claims = cache.claims(span) if span else {}
-    # Blocks of another size, or a narrower pool, may take some of the span.
-    return {
-        address: claimants
-        for address, claimants in claims.items()
-        if not cache.blocks_at(address) and missing_block_at(cache, address) == name
-    }
-
-
 def missing_blocks(cache: Cache) -> Iterator[str]:
-    """For a full scan. Outside the pools, only those with an address that several pods claim."""
+    """For a full scan: the name of each block that would hold a claimed address that none does."""
     blocks = SpanSet(cache.block_table.spans())
     pools = SpanSet(pool.span for pool in cache.pools() if pool.span)
     for address in [a for node in cache.node_table.records.values() for a in node.claims]:
         if pools.holds(address) and not blocks.holds(address):
             yield missing_block_at(cache, address)
     for gap in blocks.gaps(Span(0, LAST_ADDRESS)):
-        for outside in pools.gaps(gap):
-            for address in cache.pod_table.shared(outside):
-                yield missing_block_at(cache, address)
-        for inside in pools.within(gap):
-            first, last = max(gap.first, inside.first), min(gap.last, inside.last)
-            yield from _in_pools(cache, first, last)
-
-
-def _in_pools(cache: Cache, first: Address, last: Address) -> Iterator[str]:
-    while first <= last and (found := cache.pod_table.first_claimed(Span(first, last))) is not None:
-        pool = pool_of(cache.pools(), Span(found, found))
-        yield block_name_at(pool, found)
-        first = block_span_at(pool, found).last + 1
+        inside = (Span(max(gap.first, s.first), min(gap.last, s.last)) for s in pools.within(gap))
+        for first, last in (*inside, *pools.gaps(gap)):
+            while (
+                first <= last
+                and (found := cache.pod_table.first_claimed(Span(first, last))) is not None
+            ):
+                span = block_span_at(pool_of(cache.pools(), Span(found, found)), found)
+                yield block_name(span.cidr)
+                first = span.last + 1

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 from ipamgc.cache.cache import Cache, missing_block_at
 from ipamgc.core.addresses import Address, Span, block_name
+from ipamgc.core.ledger import Area
 from ipamgc.core.model import Affinity, Block, Handle, Namespace, Node, ObjectKind, Pod, Record
 
 # Past this, tracking each change costs more than one full scan.
@@ -21,18 +22,13 @@ class Dirty:
     namespaces: set[str] = field(default_factory=set)
 
 
-class Observer(Protocol):
-    """Told at once of the changes that cannot wait for a pass."""
+class Observer(NamedTuple):
+    """Told at once of the changes that cannot wait for a pass. A command needs no such word."""
 
-    def cache_changed(self) -> None: ...
-
-    def node_appeared(self, name: str) -> None: ...
-
-    def node_deleted(self, name: str) -> None: ...
-
-    def pod_changed(self, pod: Pod, blocks: set[str]) -> None: ...
-
-    def block_changed(self, old: Block | None, new: Block | None) -> None: ...
+    cache_changed: Callable[[], None] = lambda: None
+    node_changed: Callable[[str, bool], None] = lambda name, exists: None
+    pod_changed: Callable[[Pod, set[str]], None] = lambda pod, blocks: None
+    block_changed: Callable[[Block | None, Block | None], None] = lambda old, new: None
 
 
 class Changes:
@@ -65,9 +61,13 @@ class Changes:
         self._dirty.everything = True
         self._done()
 
-    def mark(self, kind: str, name: str) -> None:
-        if name:
-            (self._dirty.blocks if kind == "block" else self._dirty.handles).add(name)
+    def mark_area(self, area: Area) -> None:
+        self._dirty.blocks.update(filter(None, [area.block]))
+        self._dirty.handles.update(filter(None, [area.handle]))
+        self._done()
+
+    def mark_node(self, name: str) -> None:
+        self._dirty.nodes.add(name)
         self._done()
 
     def _done(self) -> None:
@@ -113,10 +113,8 @@ class Changes:
         assert node
         self._dirty.nodes.add(node.name)
         self._dirty.blocks |= self._claimed_blocks(old, new)
-        if old is None:
-            self._observer.node_appeared(node.name)
-        elif new is None:
-            self._observer.node_deleted(node.name)
+        if old is None or new is None:
+            self._observer.node_changed(node.name, new is not None)
         self._done()
 
     def _namespace(self, old: Namespace | None, new: Namespace | None) -> None:

@@ -24,7 +24,7 @@ ObjectKey = tuple[ObjectKind, str]
 
 class FreshView:
     def __init__(self, store: Datastore, cache: Cache) -> None:
-        self._store, self._cache = store, cache
+        self._store, self.index = store, cache
         self._wanted: set[ObjectKey] = set()
         self._read: dict[ObjectKey, Stored | None] = {}
         self._vms_wanted: set[str] = set()
@@ -47,15 +47,21 @@ class FreshView:
         """An object that the rules have read. None if it is absent."""
         return self._read[kind, name]
 
+    def present(self, kind: ObjectKind, name: str) -> Stored:
+        """The object that a finding on fresh reads is about."""
+        stored = self._read[kind, name]
+        assert stored
+        return stored
+
     def forget(self, kind: ObjectKind, name: str) -> None:
         """Read this IPAM object again when the rules next ask for it."""
         self._read.pop((kind, name), None)
 
     def update_cache(self) -> None:
         """Only for a cache that no watch is feeding."""
-        self._cache.vms_gone.update(self._vms_gone)
+        self.index.vms_gone.update(self._vms_gone)
         for (kind, name), stored in self._read.items():
-            table = self._cache.table(kind)
+            table = self.index.table(kind)
             table.remove(name) if stored is None else table.put(stored.record)
 
     async def _fetch_vm(self, name: str) -> None:
@@ -82,7 +88,7 @@ class FreshView:
             return stored and stored.record
         self._wanted.add((kind, name))
         # The cache's answer lets this round find what the next will need. It decides nothing.
-        return self._cache.table(kind).get(name)
+        return self.index.table(kind).get(name)
 
     def pod(self, name: str) -> Pod | None:
         pod: Pod | None = self._record(ObjectKind.POD, name)
@@ -94,7 +100,7 @@ class FreshView:
 
     def block(self, name: str) -> Block | None:
         block: Block | None = self._record(ObjectKind.BLOCK, name)
-        return block and self._cache.with_overlap(block)
+        return block and self.index.with_overlap(block)
 
     def handle(self, name: str) -> Handle | None:
         handle: Handle | None = self._record(ObjectKind.HANDLE, name)
@@ -104,26 +110,29 @@ class FreshView:
         affinity: Affinity | None = self._record(ObjectKind.AFFINITY, name)
         return affinity
 
+    def missing_handles(self, names: Collection[str]) -> set[str]:
+        return {name for name in self.index.missing_handles(names) if not self.handle(name)}
+
     def vm_is_gone(self, name: str) -> bool:
         if name not in self._vms_gone:
             self._vms_wanted.add(name)
         return self._vms_gone.get(name, True)
 
     def claims(self, span: Span) -> Claims:
-        claims = self._cache.claims(span)
+        claims = self.index.claims(span)
         for address in filter(span.holds, self._claims):
             claims[address] = list(dict.fromkeys(claims.get(address, []) + self._claims[address]))
         return claims
 
     def pools(self) -> Collection[Pool]:
-        return self._cache.pools()
+        return self.index.pools()
 
     def blocks_with_handle(self, name: str) -> list[str]:
         # The rules add the blocks that the fresh handle names, and the CNI writes the handle first.
-        return self._cache.blocks_with_handle(name)
+        return self.index.blocks_with_handle(name)
 
     def blocks_with_pod(self, name: str) -> set[str]:
-        return self._blocks[ObjectKind.POD, name].union(self._cache.blocks_with_pod(name))
+        return self._blocks[ObjectKind.POD, name].union(self.index.blocks_with_pod(name))
 
     def blocks_with_node(self, name: str) -> set[str]:
-        return self._blocks[ObjectKind.NODE, name].union(self._cache.blocks_with_node(name))
+        return self._blocks[ObjectKind.NODE, name].union(self.index.blocks_with_node(name))

@@ -165,6 +165,7 @@ class Mirror:
         self._store, self._observer, self._interval = store, observer, full_scan_interval
         self._changes = Changes(observer)
         self.cache = self._changes.cache
+        self.mark_area, self.mark_node = self._changes.mark_area, self._changes.mark_node
         self._health_changed = changed = asyncio.Event()
         self._last_full_scan = -math.inf
         self._poller: PodPoller | None = None
@@ -203,13 +204,11 @@ class Mirror:
     @property
     def foreign_ipam(self) -> str:
         """Set when Calico's IPAM is not here to see, so that no count of ours means anything."""
-        store = self._store
-        return store.problem or usability.foreign_ipam(self.cache, host_local=store.host_local)
+        return self._store.problem or usability.foreign_ipam(self.cache)
 
     @property
     def datastore_problem(self) -> str:
-        store = self._store
-        return store.problem or usability.datastore_problem(self.cache, host_local=store.host_local)
+        return self._store.problem or usability.datastore_problem(self.cache)
 
     @property
     def lists(self) -> dict[str, int]:
@@ -230,9 +229,6 @@ class Mirror:
         if dirty.everything or monotonic() >= self.next_full_scan:
             dirty.everything, self._last_full_scan = True, monotonic()
         return dirty
-
-    def mark_dirty(self, kind: str, name: str) -> None:
-        self._changes.mark(kind, name)
 
     def knows_pods_at(self, moment: float) -> bool:
         """Whether the pods, with `catch_up`, can be known as they were at a past moment."""

@@ -1,9 +1,7 @@
 """Whether what we see is the cluster's IPAM at all, and whether it may be written."""
 
-from contextlib import suppress
-
 from ipamgc.cache.cache import Cache
-from ipamgc.core.addresses import parse_cidr
+from ipamgc.core.addresses import span_of_cidr
 from ipamgc.core.model import ClusterInfo, Pod
 
 ETCD_DATASTORE = (
@@ -33,45 +31,43 @@ def info_problem(info: ClusterInfo | None) -> str:
     return LOCKED if info.locked else ""
 
 
-def foreign_ipam(cache: Cache, *, host_local: bool, info_required: bool = True) -> str:
-    """Why an absence of leaks would mean nothing on this cluster, if it would."""
-    if (cache.info or info_required) and info_problem(cache.info) == ETCD_DATASTORE:
-        return ETCD_DATASTORE
-    return other_ipam(cache) or (HOST_LOCAL if host_local else "")
+def foreign_ipam(cache: Cache) -> str:
+    """Why an absence of leaks would mean nothing on this cluster, as of the last survey."""
+    return ETCD_DATASTORE if info_problem(cache.info) == ETCD_DATASTORE else cache.other_ipam
 
 
 def other_ipam(cache: Cache) -> str:
-    """What the objects alone say. A cluster that has lost its blocks still has Calico's IPAM."""
-    if cache.block_table.count or cache.affinity_table.count or cache.handle_table.count:
-        return ""
-    if cache.info and cache.info.canal:
+    """A cluster that has lost its blocks still has Calico's IPAM. One with a few may not."""
+    has_ipam = cache.block_table.count or cache.affinity_table.count or cache.handle_table.count
+    if not has_ipam and cache.info and cache.info.canal:
         return CANAL
+    if cache.installation.host_local:
+        return HOST_LOCAL
     pods = cache.pod_table.sample_of_claimants(_SAMPLE)
     # A majority, since any pod's owner can write the annotation.
     annotated = [pod for pod in pods if pod.annotated]
-    if pods and len(annotated) * 2 <= len(pods):
+    if not has_ipam and pods and len(annotated) * 2 <= len(pods):
         return HOST_LOCAL
     # Calico's CNI annotates pods under host-local too, but then they stay in their nodes' ranges.
-    in_range = sum(_is_in_node_range(cache, pod) for pod in annotated)
-    return HOST_LOCAL if in_range * 2 > len(annotated) else ""
+    unbooked = (pod for pod in annotated if not cache.blocks_with_pod(pod.name))
+    in_range = [pod for pod in unbooked if _is_in_node_range(cache, pod)]
+    # One node's range may hold its blocks by chance.
+    convincing = not has_ipam or len({pod.node for pod in in_range}) > 1
+    return HOST_LOCAL if convincing and len(in_range) * 2 > len(annotated) else ""
 
 
 def _is_in_node_range(cache: Cache, pod: Pod) -> bool:
     node = cache.node(pod.node)
-    for cidr in node.pod_cidrs if node else ():
-        with suppress(ValueError):
-            span = parse_cidr(cidr, strict=False)
-            if any(map(span.holds, pod.annotated)):
-                return True
-    return False
+    spans = filter(None, map(span_of_cidr, node.pod_cidrs if node else ()))
+    return any(span.holds(address) for span in spans for address in pod.annotated)
 
 
-def datastore_problem(cache: Cache, *, host_local: bool) -> str:
+def datastore_problem(cache: Cache) -> str:
     """The gates of every writer. Empty if they are open."""
     if cache.ipam_config.unreadable:
         return f"Calico's IPAM configuration is unreadable ({cache.ipam_config.unreadable})"
     return (
         info_problem(cache.info)
-        or foreign_ipam(cache, host_local=host_local)
+        or cache.other_ipam
         or ("" if cache.node_table.count else "The cluster has no Node, which is hard to believe")
     )

@@ -1,122 +1,525 @@
-"""`ipamgc check`."""
+"""`ipamgc check`: its report, and that report on one screen."""
 
 import sys
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
 
 import click
+from msgspec import field
+from msgspec.structs import astuple
 
 from ipamgc import __version__
+from ipamgc.cache.cache import Cache
+from ipamgc.cli.advice import Advisor, Cure
 from ipamgc.cli.exits import COULD_NOT, FINDINGS, complain, describe
-from ipamgc.cli.shared import examples, parsed_by, source_options
-from ipamgc.core.times import format_rfc3339
+from ipamgc.cli.snapshot import Snapshot, take_snapshot
+from ipamgc.cli.terminal import Screen, amount, bar, print_json
+from ipamgc.core import sources
+from ipamgc.core.addresses import IPV6, LAST_ADDRESS, Span, format_address, gaps, span_of_cidr
+from ipamgc.core.catalogue import REPORTED, Kind, Rule
+from ipamgc.core.diagnosis import Diagnosis, diagnose
+from ipamgc.core.findings import Finding
+from ipamgc.core.report import Json, PoolRow, Summary
+from ipamgc.core.times import format_rfc3339, parse_rfc3339
+from ipamgc.core.verdicts import IN_USE
+from ipamgc.core.view import bookings
+from ipamgc.core.words import counted, named, shortened
+from ipamgc.errors import SetupError
 from ipamgc.kube.target import Target
+from ipamgc.telemetry.logs import printable
+from ipamgc.timing import wall_clock
 
-if TYPE_CHECKING:
-    from ipamgc.commands.snapshot import Snapshot
-
-Document = dict[str, Any]
-
-
-def _kinds(text: str) -> frozenset[str]:
-    from ipamgc.core.findings import REPORTED
-
-    asked = frozenset(kind.strip() for kind in text.split(","))
-    if unknown := sorted(asked.difference(REPORTED)):
-        raise ValueError(f"{unknown[0]!r} is no kind of finding: choose from {', '.join(REPORTED)}")
-    return asked
+SCREEN_LINES = 40
+# Rows of each list, from the most that is shown by default to the least.
+_ROWS = (10, 5, 3, 1)
+_FEW = 5
+_UNITS = (("d", 86_400), ("h", 3600), ("m", 60))
 
 
-@click.command(
-    help="Check Calico's IPAM, with read access only. Exit 0: nothing to act on. 1: findings. "
-    "2: could not check.",
-    short_help="Check Calico's IPAM, with read access only.",
-    epilog=examples(
-        "ipamgc check",
-        "ipamgc check -o json | jq -r '.findings[].ip'",
-        "ipamgc check --from dump.json.gz",
-        "ipamgc check --context staging --context prod",
-        "ipamgc check --fail-on duplicate-address,pool-exhausted",
-    ),
-)
-@partial(source_options, several=True)
-@click.option("--all", "show_all", is_flag=True, help="List every finding and node, not a few.")
-@click.option("--show-blocks", is_flag=True, help="List every block.")
-@click.option("--show-borrowed", is_flag=True, help="List addresses borrowed from other nodes.")
-@click.option(
-    "--fail-on",
-    metavar="KIND,...",
-    multiple=True,
-    callback=parsed_by(_kinds),
-    help="Exit 1 only for findings of these kinds. All are still shown.",
-)
-def check(
+class NodeRow(Json):
+    name: str
+    allocations: int
+    blocks: int
+    borrowed: int
+
+
+class BlockRow(Json):
+    cidr: str
+    affinity: str
+    size: int
+    allocated: int
+
+
+class BorrowedRow(Json):
+    ip: str
+    node: str
+    pod: str
+    lender: str
+
+
+class SourceRow(Json):
+    name: str
+    leaked: int
+    pods: int
+    oldest: str | None
+    newest: str | None
+    running: bool
+
+
+class LeakSources(Json):
+    as_of: str
+    oldest: str | None
+    newest: str | None
+    running: bool
+    ages: dict[str, int]
+    namespaces: list[SourceRow]
+    workloads: list[SourceRow]
+    nodes: list[SourceRow]
+
+
+class Origin(Json):
+    context: str | None
+    server: str | None
+    checked_at: str
+    version: str
+
+
+class Failure(Origin):
+    error: str
+
+
+class Report(Origin, kw_only=True):
+    diagnosis: Diagnosis
+    summary: Summary
+    # The summary's `in_use` by the reason of each verdict, largest first.
+    kept: dict[str, int]
+    findings: list[dict[str, str]]
+    # Pods that have long waited for a sandbox, with no sign of why.
+    waiting: list[str]
+    leak_sources: LeakSources | None
+    pools: list[PoolRow]
+    nodes: list[NodeRow]
+    outside_enabled_pools: int
+    configuration: dict[str, int]
+    cluster_guid: str = field(name="clusterGUID")
+    warnings: list[str]
+    notes: list[str]
+    dry_run_outcomes: dict[str, object] | None = None
+    blocks: list[BlockRow] | None = None
+    borrowed: list[BorrowedRow] | None = None
+
+
+def run(
+    *,
     dumps: tuple[str, ...],
     output: str,
     targets: tuple[Target, ...],
     fail_on: tuple[frozenset[str], ...],
-    **shown: bool,
-) -> None:
-    from ipamgc.cli import render_check, render_contexts, terminal
+    show_all: bool,
+    show_blocks: bool,
+    show_borrowed: bool,
+) -> int:
+    if dumps and len(targets) > 1:
+        raise click.UsageError("--from reads no cluster, so it cannot check several contexts.")
+    reports: list[Report | Failure] = []
+    kinds: set[Kind] = set()
+
+    def check(target: Target, label: str) -> Report:
+        snapshot = take_snapshot(dumps, target, label=label)
+        advisor = Advisor(snapshot)
+        report = _report(
+            snapshot,
+            advisor,
+            sys.maxsize if show_all else _FEW,
+            listed=output == "json" or bool(label),
+        )
+        report.blocks = list(_blocks(snapshot.cache)) if show_blocks else None
+        report.borrowed = list(_borrowed(snapshot.cache)) if show_borrowed else None
+        kinds.update(finding.kind for finding in snapshot.findings if finding.kind in REPORTED)
+        if output != "json" and not label:
+            _show(report, snapshot, advisor, show_all=show_all)
+        return report
 
     if len(targets) == 1:
-        snapshot, document = _check(dumps, targets[0], shown)
-        documents = [document]
-        if output == "json":
-            terminal.print_json(document)
-        else:
-            render_check.show(document, snapshot.findings, show_all=shown["show_all"])
-    elif dumps:
-        raise click.UsageError("--from reads no cluster, so it cannot check several contexts.")
-    else:
-        # One after another: a plugin may prompt, and only one cluster is in memory at a time.
-        documents = [_check_one_of_several(target, shown) for target in targets]
-        if output == "json":
-            terminal.print_json({"clusters": documents})
-        else:
-            render_contexts.show(documents)
-    sys.exit(max(_exit_code(document, frozenset().union(*fail_on)) for document in documents))
-
-
-def _check(
-    dumps: tuple[str, ...],
-    target: Target,
-    shown: dict[str, bool],
-    label: str = "",
-) -> tuple["Snapshot", Document]:
-    from ipamgc.cli import sources
-    from ipamgc.commands import report
-
-    origin = _origin()
-    snapshot = sources.take_snapshot(dumps, target, label=label)
-    if connection := snapshot.connection:
-        origin |= {"context": connection.context or None, "server": connection.server}
-    document = origin | report.document(snapshot, nodes=sys.maxsize if shown["show_all"] else 5)
-    if shown["show_blocks"]:
-        document["blocks"] = report.blocks(snapshot.cache)
-    if shown["show_borrowed"]:
-        document["borrowed"] = report.borrowed(snapshot.cache)
-    return snapshot, document
-
-
-def _check_one_of_several(target: Target, shown: dict[str, bool]) -> Document:
-    label = f"{target.context}: "
-    try:
-        return _check((), target, shown, label)[1]
-    except Exception as error:  # The other clusters are still worth checking.
-        complain(label + (cause := describe(error)))
-        return _origin() | {"context": target.context, "error": cause}
-
-
-def _origin() -> Document:
-    from ipamgc.timing import wall_clock
-
-    now = format_rfc3339(wall_clock())
-    return {"context": None, "server": None, "checkedAt": now, "version": __version__}
-
-
-def _exit_code(document: Document, fail_on: frozenset[str]) -> int:
-    if "error" in document:
+        reports.append(check(targets[0], ""))
+    # One after another: a plugin may prompt, and only one cluster is in memory at a time.
+    for target in targets if len(targets) > 1 else ():
+        try:
+            reports.append(check(target, f"{target.context}: "))
+        except Exception as error:  # The other clusters are still worth checking.
+            complain(f"{target.context}: {(cause := describe(error, 'check'))}")
+            reports.append(
+                Failure(target.context, None, format_rfc3339(wall_clock()), __version__, cause)
+            )
+    if output == "json":
+        print_json({"clusters": reports} if len(targets) > 1 else reports[0])
+    elif len(targets) > 1:
+        _show_contexts(reports)
+    if any(isinstance(report, Failure) for report in reports):
         return COULD_NOT
-    kinds = {finding["kind"] for finding in document["findings"]}
-    return FINDINGS if (kinds & fail_on if fail_on else kinds) else 0
+    return FINDINGS if kinds & frozenset().union(*fail_on or [kinds]) else 0
+
+
+def _report(snapshot: Snapshot, advisor: Advisor, most: int, *, listed: bool) -> Report:
+    """`most` is for nodes, and for sources of each sort. Without `listed` it has no findings."""
+    cache, uses, findings, connection = (
+        snapshot.cache,
+        snapshot.surveyor.uses,
+        snapshot.findings,
+        snapshot.connection,
+    )
+    for pool in cache.pools():
+        if pool.span == Span(IPV6, LAST_ADDRESS):
+            raise SetupError(
+                f"IPPool {pool.name} has the CIDR {pool.cidr}, which is every IPv6 address and "
+                "which Calico's own validation refuses: give the pool a real range, or delete it"
+            )
+    summary, settings, outcomes = (
+        Summary.of(uses, findings),
+        cache.ipam_config,
+        snapshot.status.dry_run_outcomes,
+    )
+    kept = sum((use.kept for use in uses), Counter[str]())
+    kept[IN_USE.reason] = summary.in_use - kept.total()
+    enabled = [pool.span for pool in cache.pools() if pool.span and not pool.retired]
+    outside = gaps(Span(0, LAST_ADDRESS), enabled) if cache.pools() else ()
+    diagnosis = diagnose(findings, uses, advisor.leak_relief, list(_doubts(snapshot, kept)))
+    if cache.other_ipam:
+        leftover = f"{cache.other_ipam}. The blocks are left over, and are no reason to repair."
+        diagnosis = Diagnosis("other", leftover)
+    return Report(
+        context=(connection and connection.context) or None,
+        server=connection.server if connection else None,
+        checked_at=format_rfc3339(wall_clock()),
+        version=__version__,
+        diagnosis=diagnosis,
+        summary=summary,
+        kept=dict(sorted((+kept).items(), key=lambda item: (-item[1], item[0]))),
+        findings=[advisor.as_json(f) for f in findings if listed and f.kind in REPORTED],
+        waiting=sorted(snapshot.unexplained),
+        leak_sources=_leak_sources(snapshot, most),
+        pools=[*map(PoolRow.of, uses)],
+        nodes=_fullest_nodes(snapshot, most),
+        outside_enabled_pools=sum(len(cache.claims(gap)) for gap in outside),
+        configuration={
+            "strictAffinity": settings.strict_affinity,
+            "autoAllocateBlocks": settings.auto_allocate_blocks,
+            "maxBlocksPerHost": settings.block_limit,
+            "ipCooldownSeconds": settings.cooldown_seconds,
+        },
+        cluster_guid=cache.info.guid if cache.info else "",
+        warnings=snapshot.warnings,
+        notes=list(_notes(snapshot)),
+        dry_run_outcomes=outcomes.model_dump(by_alias=True) if outcomes else None,
+    )
+
+
+def _doubts(snapshot: Snapshot, kept: Counter[str]) -> Iterator[str]:
+    unanswered = snapshot.surveyor.outlook.unanswered
+    if maybe_refused := sum(count for why, count in unanswered.items() if why.likely):
+        yield f"Calico may be refusing {counted(maybe_refused, 'waiting pod')}"
+    if len(waiting := snapshot.unexplained) > maybe_refused:
+        verb = "waits" if len(waiting) == 1 else "wait"
+        yield (
+            f"{counted(len(waiting), 'pod')} {verb} for a sandbox with no sign of why, such as "
+            f"{min(waiting)}"
+        )
+    stuck = {
+        finding.node
+        for finding in snapshot.of_kind(Kind.POD_STUCK, Kind.NO_TUNNEL_ADDRESS, Kind.HELD_ADDRESS)
+    }
+    if down := sorted(
+        n for n, pod in snapshot.calico_nodes.items() if pod.unready and n not in stuck
+    ):
+        yield f"calico-node is not ready on {named('node', down)}"
+    if unjudged := kept["not-in-dump"]:
+        yield f"{unjudged:,} of {kept.total():,} allocations were not judged"
+
+
+def _notes(snapshot: Snapshot) -> Iterator[str]:
+    cache = snapshot.cache
+    for (unseen, likely), count in snapshot.surveyor.outlook.unanswered.most_common(_FEW):
+        note = f"Cannot tell whether Calico would serve {counted(count, 'waiting pod')}"
+        yield f"{note}: that rests on {unseen}." + f" As far as we see, {likely}." * bool(likely)
+    nodes = cache.node_table.records.values()
+    ranges = [*filter(None, map(span_of_cidr, {cidr for node in nodes for cidr in node.pod_cidrs}))]
+    for family in (4, 6):
+        serving = [
+            u.pool
+            for u in snapshot.surveyor.uses
+            if u.serves_pods and u.pool and u.pool.span and u.pool.span.family == family
+        ]
+        ours = [span for span in ranges if span.family == family]
+        if serving and ours and not any(cache.pools().overlapping(span) for span in ours):
+            yield (
+                f"No Node's podCIDR lies in {named('pool', [pool.name for pool in serving])}. If "
+                "kube-proxy's cluster CIDR leaves the pools out too, it masquerades pods' traffic."
+            )
+    yield from snapshot.notes
+    if (outcomes := snapshot.status.dry_run_outcomes) and snapshot.spec.dry_run:
+        yield outcomes.sentence
+
+
+def _fullest_nodes(snapshot: Snapshot, most: int) -> list[NodeRow]:
+    allocated, blocks, borrowed = Counter[str](), Counter[str](), Counter[str]()
+    for use in snapshot.surveyor.uses:
+        allocated.update(use.allocated_by_node)
+        blocks.update(use.blocks_by_node)
+        borrowed.update(use.borrowed_by_node)
+    fullest = sorted(allocated.keys() - {""}, key=lambda node: (-allocated[node], node))
+    return [NodeRow(node, allocated[node], blocks[node], borrowed[node]) for node in fullest[:most]]
+
+
+def _blocks(cache: Cache) -> Iterator[BlockRow]:
+    for block in filter(None, map(cache.block, cache.block_table.names())):
+        yield BlockRow(
+            block.cidr, block.affinity, block.span.size if block.span else 0, len(block.allocations)
+        )
+
+
+def _borrowed(cache: Cache) -> Iterator[BorrowedRow]:
+    for block in filter(None, map(cache.block, cache.block_table.names())):
+        for _, address, held in bookings(block):
+            if held.node and held.node != block.host:
+                yield BorrowedRow(format_address(address), held.node, held.pod, block.host)
+
+
+def _leak_sources(snapshot: Snapshot, most: int) -> LeakSources | None:
+    if not (leaks := snapshot.of_kind(Kind.LEAKED_ADDRESS)):
+        return None
+    everything, now = sources.source_of("", leaks), snapshot.now
+    if snapshot.connection is None:
+        # A dump does not say when it was made, but it cannot be older than anything in it.
+        newest = max(snapshot.cache.pod_table.newest_creation(), everything.newest or 0)
+        now = min(now, newest) if newest > 0 else now
+
+    def times(source: sources.Source) -> tuple[str | None, str | None, bool]:
+        oldest, newest = (
+            format_rfc3339(at) if at else None for at in (source.oldest, source.newest)
+        )
+        return oldest, newest, source.is_running(now)
+
+    def rows(key: Callable[[Finding], str]) -> list[SourceRow]:
+        return [
+            SourceRow(s.name, s.leaked, s.pods, *times(s))
+            for s in sources.ranked(leaks, key)[:most]
+        ]
+
+    return LeakSources(
+        format_rfc3339(now),
+        *times(everything),
+        sources.by_age(leaks, now),
+        namespaces=rows(lambda leak: leak.namespace),
+        workloads=rows(lambda leak: sources.workload_of(leak.pod)),
+        nodes=rows(lambda leak: leak.node),
+    )
+
+
+def _show(report: Report, snapshot: Snapshot, advisor: Advisor, *, show_all: bool) -> None:
+    """With as much as fits one screen: first fewer rows, then no tables, then fewer findings."""
+    findings = [finding for finding in snapshot.findings if finding.kind in REPORTED]
+    groups = list(dict.fromkeys((finding.kind, finding.reason) for finding in findings))
+    layouts = [(rows, True, len(groups)) for rows in _ROWS[:-1]]
+    layouts += [(rows, False, len(groups)) for rows in _ROWS]
+    layouts += [(1, False, shown) for shown in reversed(range(len(groups)))]
+    for rows, tables, shown in [(sys.maxsize, True, len(groups))] if show_all else layouts:
+        screen, listed = Screen(), set(groups[:shown])
+        _show_opening(screen, report, findings, advisor)
+        show_findings(
+            screen, [f for f in findings if (f.kind, f.reason) in listed], rows, advisor.cure
+        )
+        screen.more(len(groups) - shown, "kinds of finding; --all lists them")
+        for note in report.notes[:rows]:
+            screen.paragraph(note, "yellow")
+        _show_usage(screen, report, rows, tables=tables)
+        if screen.height <= SCREEN_LINES:
+            break
+    with screen:
+        _table(screen, ["BLOCK", "AFFINITY", "SIZE", "USED"], report.blocks or ())
+        _table(screen, ["BORROWED", "BY NODE", "POD", "FROM NODE"], report.borrowed or ())
+
+
+def _show_opening(
+    screen: Screen, report: Report, findings: list[Finding], advisor: Advisor
+) -> None:
+    healthy = report.diagnosis.cause == "healthy" and not report.diagnosis.doubt
+    screen.say(report.diagnosis.text, "bold green" if healthy else "bold yellow")
+    # Repair comes first, lest a restarted pod be given an address that is in use.
+    ours = sorted((f for f in findings if f.traits.remedy), key=lambda f: not f.is_repair)
+    for text, command in dict.fromkeys(map(advisor.cure, ours)):
+        if command:
+            screen.paragraph(text, "cyan")
+            screen.verbatim(command, indent=4)
+
+
+def show_findings(
+    screen: Screen,
+    findings: Sequence[Finding],
+    most: int,
+    cure: Callable[[Finding], Cure] | None = None,
+) -> None:
+    """With `cure`, each group has its advice. Our own commands are left for the caller to show."""
+    for (kind, reason), members in groupby(findings, lambda f: (f.kind, f.reason)):
+        group = list(members)
+        screen.paragraph(f"{kind}, {reason}: {len(group):,}", "bold")
+        if kind in (Kind.CANNOT_ALLOCATE, Kind.POD_STUCK):
+            shown = _show_by_cause(screen, group, most)
+        else:
+            screen.table(None, map(_row, shown := group[:most]), indent=2)
+            screen.more(len(group) - most, indent=2)
+        if cure:
+            screen.say(group[0].traits.advice, "cyan", indent=2)
+            for text, command in dict.fromkeys(map(cure, shown)):
+                if text and not (command and group[0].traits.remedy):
+                    screen.say(text, "cyan", indent=2)
+                if command and not group[0].traits.remedy:
+                    screen.verbatim(command, indent=4)
+
+
+def _show_by_cause(screen: Screen, findings: list[Finding], most: int) -> list[Finding]:
+    """Each cause once, above the pods and nodes that meet it. Returns a finding of each."""
+    by_cause: dict[str, list[Finding]] = {}
+    for finding in sorted(findings, key=lambda finding: (not finding.pod, finding.node)):
+        by_cause.setdefault(finding.detail, []).append(finding)
+    causes = sorted(by_cause.values(), key=len, reverse=True)[:most]
+    for group in causes:
+        cause, served = group[0].detail, group[0].kind is Kind.POD_STUCK
+        screen.say(
+            f"IPAM would serve these, but {cause}:"
+            if served
+            else f"{cause[:1].upper()}{cause[1:]}:",
+            indent=2,
+        )
+        screen.table(
+            None, [(f.pod or "any new pod", f"on {f.node}") for f in group[:most]], indent=4
+        )
+        screen.more(len(group) - most, indent=4)
+        if event := next((finding.event for finding in group if finding.event), ""):
+            screen.say(f"Event: {shortened(event, 150 * most)}", "dim", indent=4)
+    screen.more(len(by_cause) - most, indent=2)
+    return [group[0] for group in causes]
+
+
+def _row(finding: Finding) -> list[str]:
+    if finding.address is not None:
+        return [
+            format_address(finding.address),
+            finding.pod or finding.handle,
+            finding.node,
+            finding.detail,
+        ]
+    if finding.traits.rule in (Rule.HANDLE, Rule.SYMPTOMS):
+        return [finding.name, finding.detail]
+    subject = finding.block or finding.node or finding.pool
+    return [subject or finding.name, finding.node if finding.block else "", finding.detail]
+
+
+def _table(screen: Screen, headings: Sequence[str], rows: Sequence[Json]) -> None:
+    if rows:
+        screen.say()
+        screen.table(headings, map(astuple, rows))
+
+
+def _show_usage(screen: Screen, report: Report, most: int, *, tables: bool) -> None:
+    summary, found = report.summary, report.leak_sources
+    cooling = summary.allocations - summary.in_use - summary.leaked
+    screen.paragraph(
+        f"{counted(summary.blocks, 'block')}, {counted(summary.allocations, 'allocation')}: "
+        f"{summary.in_use:,} in use, {summary.leaked:,} leaked"
+        + f", {cooling:,} cooling down"
+        * bool(cooling)
+    )
+    if report.kept.keys() - {IN_USE.reason}:
+        screen.say(
+            "Kept, by reason: " + ", ".join(f"{n:,} {reason}" for reason, n in report.kept.items())
+        )
+    if report.outside_enabled_pools:
+        screen.say(
+            f"{counted(report.outside_enabled_pools, 'address')} in use outside every enabled pool"
+        )
+    fullest = sorted(report.pools, key=lambda p: p.free / (p.size or 1))[:most]
+    rows = [
+        (
+            p.name + " (disabled)" * p.disabled,
+            p.cidr,
+            bar(1 - p.free / p.size) if p.size else "",
+            p.allocated,
+            amount(p.free),
+            amount(p.free_blocks),
+        )
+        for p in sorted(fullest, key=lambda pool: (not pool.size, pool.name))
+    ]
+    screen.table(["POOL", "CIDR", "USAGE", "USED", "FREE", "FREE BLOCKS"], rows)
+    screen.more(len(report.pools) - most)
+    if found and found.newest:
+        screen.say(
+            f"The newest leaked address was allocated {_age(found.newest, found)} before "
+            f"{found.as_of}."
+        )
+    if not tables:
+        return
+    screen.say(
+        "Calico: " + " ".join(f"{k}={str(v).lower()}" for k, v in report.configuration.items()),
+        "dim",
+    )
+    _table(screen, ["NODE", "ADDRESSES", "BLOCKS", "BORROWED"], report.nodes[:most])
+    if found:
+        screen.paragraph(
+            "Leaks by age: " + ", ".join(f"{n:,} {age}" for age, n in found.ages.items() if n)
+        )
+        ranked = {"namespace": found.namespaces, "workload": found.workloads, "node": found.nodes}
+        origins = [
+            (
+                f"{sort} {s.name}",
+                s.leaked,
+                s.pods,
+                _age(s.oldest, found),
+                _age(s.newest, found),
+                "running" if s.running else "old" if s.newest else "-",
+            )
+            for sort, rows_of_sort in ranked.items()
+            for s in rows_of_sort[:most]
+        ]
+        screen.table(["SOURCE", "LEAKED", "PODS", "OLDEST", "NEWEST", "STATE"], origins)
+
+
+def _age(moment: str | None, found: LeakSources) -> str:
+    seconds = max(0, (parse_rfc3339(found.as_of) or 0) - (parse_rfc3339(moment or "") or 0))
+    fits = (f"{seconds // size}{unit}" for unit, size in _UNITS if seconds >= 2 * size)
+    return next(fits, f"{seconds}s") if moment else "-"
+
+
+def _show_contexts(reports: Sequence[Report | Failure]) -> None:
+    """One line each, however long its name: such a line is for grep as well."""
+    rows = [("CONTEXT", "DIAGNOSIS", "IN USE", "LEAKED", "FINDINGS")]
+    for report in reports:
+        name = printable(report.context or "")
+        if isinstance(report, Failure):
+            rows.append((name, "not-checked", "-", "-", "-"))
+        else:
+            summary, cause = (
+                report.summary,
+                "in-doubt" if report.diagnosis.doubt else report.diagnosis.cause,
+            )
+            rows.append(
+                (
+                    name,
+                    cause,
+                    f"{summary.in_use:,}",
+                    f"{summary.leaked:,}",
+                    f"{len(report.findings):,}",
+                )
+            )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = zip(row, "<<>>>", widths, strict=True)
+        click.echo("  ".join(f"{cell:{side}{width}}" for cell, side, width in cells))
+    checked = [report for report in reports if isinstance(report, Report)]
+    troubled = sum(bool(report.findings) for report in checked)
+    click.echo(
+        f"\n{len(reports)} clusters: {len(checked) - troubled} without findings, "
+        f"{troubled} with findings, {len(reports) - len(checked)} not checked"
+    )
+    for report in (report for report in checked if report.diagnosis.doubt):
+        click.echo(printable(f"{report.context}: {report.diagnosis.text}"))

@@ -9,24 +9,36 @@ from pathlib import Path
 
 import click
 
-from ipamgc.errors import RequestError, SetupError
+from ipamgc.errors import ApiError, RequestError, SetupError
 
 FINDINGS = 1
 COULD_NOT = 2
 INTERRUPTED = 130
 
 _TRACEBACK_VARIABLE = "IPAMGC_TRACEBACK"
+_READ = (
+    ". This command needs the ClusterRole ipamgc-read of the chart or deploy/rbac.yaml: get and "
+    "list on Calico's IPAM objects, pods, nodes, namespaces, events, services, node Leases and the "
+    "IPAMGCConfig"
+)
+_WRITE = (
+    _READ.replace("ipamgc-read", "ipamgc-write")
+    + "; watch; create, update and delete on blocks, handles and affinities; and patch on "
+    "pods/status"
+)
+_ROLES = {"check": _READ, "explain": _READ, "dump": _READ, "release": _WRITE, "repair": _WRITE}
 _PACKAGE = Path(__file__).parents[1]
 
 
-def describe(error: BaseException) -> str:
+def describe(error: BaseException, command: str = "") -> str:
     """What went wrong, in one line."""
     if os.environ.get(_TRACEBACK_VARIABLE):
         traceback.print_exception(error)
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     if isinstance(error, RequestError):
-        return error.with_advice
+        forbidden = isinstance(error, ApiError) and error.code == 403
+        return error.with_advice + (_ROLES.get(command, "") if forbidden else "")
     if isinstance(error, SetupError | click.ClickException):
         return str(error)
     if isinstance(error, MemoryError):
@@ -52,7 +64,9 @@ def complain(text: str) -> None:
 
 
 @contextmanager
-def plain_errors(say: Callable[[str], object] = complain) -> Iterator[None]:
+def plain_errors(
+    say: Callable[[str], object] = complain, context: click.Context | None = None
+) -> Iterator[None]:
     """One line and an exit code, in place of a traceback."""
     try:
         try:
@@ -68,7 +82,7 @@ def plain_errors(say: Callable[[str], object] = complain) -> Iterator[None]:
         sys.exit(COULD_NOT)
     except BaseException as error:
         try:
-            say(describe(error))
+            say(describe(error, (context and context.invoked_subcommand) or ""))
         finally:
             sys.exit(COULD_NOT)
 

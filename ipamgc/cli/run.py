@@ -8,7 +8,8 @@ from typing import Any
 import click
 
 from ipamgc import footprint
-from ipamgc.cli.shared import cluster_options, examples, parsed_by, plain_errors
+from ipamgc.cli.exits import plain_errors
+from ipamgc.cli.options import cluster_options, examples, parsed_by
 from ipamgc.core.times import parse_duration
 from ipamgc.errors import SetupError
 from ipamgc.kube.target import Target

@@ -1,6 +1,7 @@
 """Output that fits 80 columns, and that text from the cluster cannot style or steer."""
 
 import json
+import math
 import os
 import shutil
 import sys
@@ -9,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import msgspec
 from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table
@@ -18,6 +20,7 @@ from ipamgc.telemetry.logs import printable
 from ipamgc.timing import Progress
 
 WIDTH = 80
+_BAR = 10
 _QUIET_SECONDS = 1.0
 
 
@@ -28,6 +31,8 @@ class _Console(Console):
 
 
 class Screen:
+    """Gathers lines, and prints them at the end of its `with` block."""
+
     def __init__(self) -> None:
         self._console = _Console(
             width=min(WIDTH, shutil.get_terminal_size().columns) if sys.stdout.isatty() else WIDTH,
@@ -36,19 +41,38 @@ class Screen:
             emoji=False,
             highlight=False,
         )
+        self._lines: list[Text] = []
+
+    def __enter__(self) -> "Screen":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for line in self._lines:
+            self._console.print(line, soft_wrap=True)
+
+    @property
+    def height(self) -> int:
+        return sum(max(1, math.ceil(line.cell_len / WIDTH)) for line in self._lines)
 
     def _print(self, renderable: Any, indent: int) -> None:
         for line in self._console.render_lines(Padding(renderable, (0, 0, 0, indent)), pad=False):
-            text = Text.assemble(*((part.text, part.style or "") for part in line))
-            text.rstrip()
-            self._console.print(text, soft_wrap=True)
+            self._lines.append(Text.assemble(*((part.text, part.style or "") for part in line)))
+            self._lines[-1].rstrip()
+
+    def paragraph(self, text: str, style: str = "") -> None:
+        self.say()
+        self.say(text, style)
+
+    def more(self, left_out: int, where: str = "--all lists them", *, indent: int = 0) -> None:
+        if left_out > 0:
+            self.say(f"and {left_out:,} more ({where})", "dim", indent=indent)
 
     def say(self, text: str = "", style: str = "", *, indent: int = 0) -> None:
         self._print(Text(printable(text) or " ", style, overflow="fold"), indent)
 
     def verbatim(self, text: str, style: str = "", *, indent: int = 0) -> None:
         """One line however long, for what people copy."""
-        self._console.print(Text(" " * indent + printable(text), style), soft_wrap=True)
+        self._lines.append(Text(" " * indent + printable(text), style))
 
     def table(
         self, headings: Sequence[str] | None, rows: Iterable[Sequence[object]], *, indent: int = 0
@@ -76,8 +100,19 @@ def _cell(value: object) -> str:
     return f"{value:,}" if isinstance(value, int) else printable(str(value))
 
 
+def bar(share: float) -> str:
+    filled = int(min(share, 1) * _BAR + 0.5)
+    full, empty = "█░" if "utf" in (sys.stdout.encoding or "").lower() else "#."
+    return f"{full * filled}{empty * (_BAR - filled)} {int(min(share, 1) * 100):>3}%"
+
+
+def amount(number: int) -> str:
+    """An IPv6 pool's figures would fill the line."""
+    return f"{number:,}" if number < 10**7 else f"{number:.1e}".replace("e+", "e")
+
+
 def print_json(document: Any) -> None:
-    json.dump(document, sys.stdout, indent=2)
+    json.dump(msgspec.to_builtins(document), sys.stdout, indent=2)
     sys.stdout.write("\n")
 
 
@@ -86,7 +121,7 @@ def warn(text: str) -> None:
 
 
 @contextmanager
-def progress() -> Iterator[Progress]:
+def progress(total: int = 0) -> Iterator[Progress]:
     """On stderr, once the work has proved to be long. A terminal gets one line, redrawn."""
     on_terminal, drawn = sys.stderr.isatty(), False
     next_at = time.monotonic() + _QUIET_SECONDS * (1 if on_terminal else 3)
@@ -95,7 +130,7 @@ def progress() -> Iterator[Progress]:
         nonlocal next_at, drawn
         if time.monotonic() >= next_at:
             next_at, drawn = time.monotonic() + (0.1 if on_terminal else 5), True
-            line = f"{what}: {count:,}"
+            line = f"{bar(count / total)} {count:,} of {total:,}" if total else f"{what}: {count:,}"
             sys.stderr.write(f"{line:<40}\r" if on_terminal else f"{line}\n")
             sys.stderr.flush()
 

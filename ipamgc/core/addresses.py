@@ -3,7 +3,7 @@
 import ipaddress
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
@@ -108,6 +108,14 @@ def span_of_name(name: str) -> Span | None:
         with suppress(ValueError):
             return parse_cidr(f"{address.replace('-', separator)}/{prefix}")
     return None
+
+
+def networks_around(addresses: Collection[Address]) -> Iterator[Span]:
+    """For each family, the smallest network that holds all of these."""
+    for some in ([a for a in addresses if a < IPV6], [a for a in addresses if a >= IPV6]):
+        if some:
+            size = 1 << (min(some) ^ max(some)).bit_length()
+            yield Span(some[0] - some[0] % size, some[0] - some[0] % size + size - 1)
 
 
 def merge(spans: Iterable[Span]) -> list[Span]:

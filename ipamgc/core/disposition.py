@@ -1,189 +1,164 @@
-"""How long garbage waits, and the ledger that times it.
+"""Whether a finding will be written, and when. The controller and every command ask here.
 
-All times are monotonic seconds, but for `wall`.
+Times are seconds on any one monotonic clock.
 """
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from typing import NamedTuple
 
-from msgspec import Struct
-
-from ipamgc.core.findings import GARBAGE, Finding, Key, Kind
-from ipamgc.core.garbage import NODE_GONE, TOMBSTONE
-from ipamgc.core.repairs import REPAIRABLE, is_repair
+from ipamgc.core.catalogue import Kind, Wait
+from ipamgc.core.findings import Finding
+from ipamgc.core.repairs import RepairOptions
 from ipamgc.core.scope import Scope
-from ipamgc.core.verdicts import ACCUSING_REASONS, may_be_static_pod
-
-# Up to this many pods never open it, so that a small cluster can be cleaned at all.
-TOLERATED_PODS = 20
-
-
-def accuses_living_pod(finding: Finding) -> bool:
-    return finding.reason in ACCUSING_REASONS and not finding.node_gone
-
-
-class Breaker(NamedTuple):
-    accused: int = 0
-    pods: int = 0
-    limit_percent: float = 0
-
-    @classmethod
-    def weigh(
-        cls, due: Iterable[Finding], *, pods: Callable[[], int], limit_percent: float
-    ) -> "Breaker":
-        """Counting the pods in scope takes a while, so it is done only when it can matter."""
-        accused = len({finding.pod for finding in due if accuses_living_pod(finding)})
-        return cls(accused, pods() if accused > TOLERATED_PODS else 0, limit_percent)
-
-    @property
-    def is_open(self) -> bool:
-        return self.accused > TOLERATED_PODS and self.accused * 100 > self.limit_percent * self.pods
-
-    def holds(self, finding: Finding) -> bool:
-        return self.is_open and accuses_living_pod(finding)
-
-    @property
-    def message(self) -> str:
-        return (
-            f"Releases are due for {self.accused} of {self.pods} pods in scope that still exist, "
-            f"over the limit of {self.limit_percent:g}%, so they are held. If the addresses really "
-            "are leaked, raise limits.maxSuspectPodsPercent or run: ipamgc release --ignore-breaker"
-        )
-
+from ipamgc.core.verdicts import may_be_static_pod
 
 # A CNI ADD can be in flight for two minutes, and looks like garbage meanwhile.
 IN_FLIGHT_FLOOR = 180.0
 # A VM that is restarted or re-created has neither object for a while.
 VM_FLOOR = 300.0
+# Up to this many pods never open the breaker, so that a small cluster can be cleaned at all.
+TOLERATED_PODS = 20
 NEVER = math.inf
 
 
-@dataclass(frozen=True, kw_only=True)
-class Policy:
-    """Grace periods in seconds; NEVER turns that collection off."""
+class Breaker(NamedTuple):
+    """When many living pods would lose an address at once, the fault is more likely ours."""
 
+    limit_percent: float = 100
+    accused: int = 0
+    pods: int = 0
+
+    @property
+    def is_open(self) -> bool:
+        return self.accused > TOLERATED_PODS and self.accused * 100 > self.limit_percent * self.pods
+
+    @property
+    def message(self) -> str:
+        return (
+            f"Releases are paused: {self.accused} of {self.pods} pods in scope still exist and "
+            f"would lose an address, which is over the limit of {self.limit_percent:g}%."
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class WritePolicy:
+    """The controller has it from its configuration, and a command from its options."""
+
+    # Grace periods. NEVER turns that collection off.
     leak: float
     deleted_node: float
     orphan: float
     repair: float = NEVER
     unsafe_short_grace: bool = False
-    cooldown: float = 0
     scope: Scope = field(default_factory=Scope)
+    dry_run: bool = False
+    repair_options: RepairOptions = field(default_factory=RepairOptions)
+    writes_per_second: float = math.inf
+    breaker: Breaker = field(default_factory=Breaker)
+    # Calico's own, and the Unix time at which the monotonic clock showed 0.
+    cooldown: float = 0
+    clock_origin: float = 0
 
     def floor(self, finding: Finding) -> float:
+        """The least grace, whatever the periods are."""
         if finding.reason == "vm-gone":
             return VM_FLOOR
-        in_flight = finding.reason in ACCUSING_REASONS or _is_orphan(finding)
+        in_flight = finding.traits.accuses_living_pod or finding.traits.wait is Wait.ORPHAN
         return IN_FLIGHT_FLOOR if in_flight and not self.unsafe_short_grace else 0.0
 
-    def due_at(self, finding: Finding, *, since: float, node_gone_since: float) -> float:
-        """When it may be written."""
-        ripe = self.ripe_at(finding, since=since, node_gone_since=node_gone_since)
-        return ripe if self.scope.covers(finding) else NEVER
-
-    def ripe_at(self, finding: Finding, *, since: float, node_gone_since: float) -> float:
-        """When its grace ends, in scope or not."""
-        if is_repair(finding):
-            return since + self.repair
-        if _is_orphan(finding):
-            ripe = since + self.orphan
-        elif not finding.node_gone:
-            ripe = since + self.leak
-        elif finding.kind is Kind.EMPTY_BLOCK:
-            # Nothing can be running on an address of it, so only the Node's own wait counts.
-            ripe = node_gone_since + self.deleted_node
-        elif self.deleted_node == NEVER and finding.reason != NODE_GONE:
-            ripe = since + self.leak
-        else:
-            # A kubelet that runs on first learns that it should stop a pod when the Pod goes.
-            ripe = max(since, node_gone_since) + self.deleted_node
-            if finding.reason == "vm-gone" or may_be_static_pod(finding.pod, finding.node):
-                ripe = max(ripe, since + self.leak)
-        return max(ripe, since + self.floor(finding))
+    def weighing(
+        self, ripe: Iterable[Finding], count_pods: Callable[[Scope], int]
+    ) -> "WritePolicy":
+        """This policy with its breaker set. Counting pods is slow, so it is done only if needed."""
+        accused = len({f.pod for f in ripe if counts_for_breaker(f) and self.scope.covers(f)})
+        pods = count_pods(self.scope) if accused > TOLERATED_PODS else 0
+        return replace(self, breaker=self.breaker._replace(accused=accused, pods=pods))
 
 
-def _is_orphan(finding: Finding) -> bool:
-    unused = finding.kind in (Kind.ORPHAN_HANDLE, Kind.STALE_AFFINITY) and not is_repair(finding)
-    return unused or finding.reason == TOMBSTONE
+def counts_for_breaker(finding: Finding) -> bool:
+    return finding.traits.accuses_living_pod and not finding.node_gone
 
 
-class Entry(Struct, gc=False):
-    finding: Finding
-    since: float
-    # Dry-run has logged its decision on this garbage.
-    dry_run_logged: bool = False
+class Obstacle(Enum):
+    """Why a finding is not written when its grace ends. Of several, the first is given."""
+
+    NO_REMEDY = auto()
+    REFUSED = auto()
+    KEPT = auto()
+    TURNED_OFF = auto()
+    OUT_OF_SCOPE = auto()
+    BREAKER = auto()
+    DRY_RUN = auto()
 
 
-class Ledger:
-    """Every current finding and its first sighting, grouped by the area that found it."""
+class Disposition(NamedTuple):
+    # When its grace ends.
+    ripe_at: float
+    obstacle: Obstacle | None = None
+    # The repair's refusal, or the field of the configuration that rules the finding out.
+    detail: str = ""
 
-    def __init__(self) -> None:
-        self._areas: dict[Hashable, dict[Key, Entry]] = {}
-        self._node_gone_since: dict[str, float] = {}
+    @property
+    def is_only_logged(self) -> bool:
+        return self.obstacle in (Obstacle.KEPT, Obstacle.OUT_OF_SCOPE, Obstacle.DRY_RUN)
 
-    def __iter__(self) -> Iterator[Entry]:
-        return iter([entry for area in self._areas.values() for entry in area.values()])
+    @property
+    def due_at(self) -> float:
+        """The breaker and dry-run only delay it."""
+        waits = self.obstacle in (None, Obstacle.BREAKER, Obstacle.DRY_RUN)
+        return self.ripe_at if waits else NEVER
 
-    def __len__(self) -> int:
-        return sum(map(len, self._areas.values()))
 
-    def areas(self) -> list[Hashable]:
-        return list(self._areas)
+def disposition(
+    finding: Finding,
+    policy: WritePolicy,
+    *,
+    since: float = 0,
+    node_gone_since: float = 0,
+    refusal: str = "",
+) -> Disposition:
+    """`since` is its first sighting, and `refusal` what a Repairer says of it, if one was asked."""
+    if finding.traits.remedy is None:
+        return Disposition(NEVER, Obstacle.NO_REMEDY)
+    ripe_at = max(
+        _grace_ends(finding, policy, since, node_gone_since), since + policy.floor(finding)
+    )
+    if refusal:
+        return Disposition(ripe_at, Obstacle.REFUSED, refusal)
+    if kept := policy.scope.why_kept(finding):
+        return Disposition(ripe_at, Obstacle.KEPT, kept)
+    if ripe_at == NEVER:
+        return Disposition(NEVER, Obstacle.TURNED_OFF)
+    if outside := policy.scope.why_outside(finding):
+        return Disposition(ripe_at, Obstacle.OUT_OF_SCOPE, outside)
+    if policy.breaker.is_open and counts_for_breaker(finding):
+        return Disposition(ripe_at, Obstacle.BREAKER)
+    return Disposition(ripe_at, Obstacle.DRY_RUN if policy.dry_run else None)
 
-    def entries(self, area: Hashable) -> list[Entry]:
-        return list(self._areas.get(area, {}).values())
 
-    def record(self, area: Hashable, findings: Iterable[Finding], now: float) -> None:
-        """Replace a area's findings. Garbage seen without a break keeps its clock."""
-        before = self._areas.pop(area, {})
-        entries: dict[Key, Entry] = {}
-        for finding in findings:
-            entry = before.get(finding.key)
-            if entry is None or not entry.finding.is_same_garbage(finding):
-                entry = Entry(finding, now)
-            elif finding.node_gone and finding.reason != entry.finding.reason:
-                entry.since = now  # A finished pod has now been deleted too.
-            entry.finding = finding
-            entries[finding.key] = entry
-            if finding.node_gone:
-                self.node_went(finding.node, now)
-        if entries:
-            self._areas[area] = entries
-
-    def entry(self, area: Hashable, finding: Finding) -> Entry | None:
-        entry = self._areas.get(area, {}).get(finding.key)
-        return entry if entry and entry.finding.is_same_garbage(finding) else None
-
-    def forget(self, area: Hashable, finding: Finding) -> None:
-        entries = self._areas.get(area, {})
-        entries.pop(finding.key, None)
-        if not entries:
-            self._areas.pop(area, None)
-
-    def gone_nodes(self) -> list[str]:
-        return list(self._node_gone_since)
-
-    def node_went(self, node: str, now: float) -> None:
-        self._node_gone_since.setdefault(node, now)
-
-    def forget_node(self, node: str) -> None:
-        self._node_gone_since.pop(node, None)
-
-    def due_at(self, entry: Entry, policy: Policy, *, now: float, wall: float) -> float:
-        ripe = self.ripe_at(entry, policy, now=now, wall=wall)
-        return ripe if ripe == NEVER or policy.scope.covers(entry.finding) else NEVER
-
-    def ripe_at(self, entry: Entry, policy: Policy, *, now: float, wall: float) -> float:
-        finding = entry.finding
-        if finding.kind not in GARBAGE and finding.kind not in REPAIRABLE:
-            return NEVER
-        if finding.kind is Kind.COOLING_ADDRESS:
-            if finding.released_at is None:
-                return NEVER
+def _grace_ends(
+    finding: Finding, policy: WritePolicy, since: float, node_gone_since: float
+) -> float:
+    match finding.traits.wait:
+        case Wait.REPAIR:
+            return since + policy.repair
+        case Wait.ORPHAN:
+            return since + policy.orphan
+        case Wait.COOLDOWN:
             # releasedAt is cut to whole seconds; the extra one keeps us from being early.
-            left = finding.released_at + 1 + policy.cooldown - wall
-            return max(entry.since, now + left)
-        gone_since = self._node_gone_since.get(finding.node, now)
-        return policy.ripe_at(finding, since=entry.since, node_gone_since=gone_since)
+            return (finding.released_at or NEVER) + 1 + policy.cooldown - policy.clock_origin
+    if not finding.node_gone:
+        return since + policy.leak
+    if finding.kind is Kind.EMPTY_BLOCK:
+        # Nothing can be running on an address of it, so only the Node's own wait counts.
+        return node_gone_since + policy.deleted_node
+    if policy.deleted_node == NEVER and finding.reason != "node-gone":
+        return since + policy.leak
+    # A kubelet that runs on first learns that it should stop a pod when the Pod goes.
+    ends = max(since, node_gone_since) + policy.deleted_node
+    if finding.reason == "vm-gone" or may_be_static_pod(finding.pod, finding.node):
+        return max(ends, since + policy.leak)
+    return ends

@@ -1,17 +1,16 @@
-"""Where bookings and the holders of addresses disagree, and blocks that do not fit."""
+"""Where allocations and the holders of addresses disagree, and blocks that do not fit."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from ipamgc.core.addresses import IPV6, Address, Span, format_address
-from ipamgc.core.findings import Finding, Kind
-from ipamgc.core.fixes import restart_pods
-from ipamgc.core.model import Allocation, Block, Claim, Owner, Pod, Pool
+from ipamgc.core.addresses import IPV6, Address, Span, format_address, span_of_name
+from ipamgc.core.catalogue import Kind
+from ipamgc.core.findings import Finding
+from ipamgc.core.model import Allocation, Block, Claim, ObjectKind, Owner, Pod, Pool
 from ipamgc.core.pools import block_name_at, pool_of
-from ipamgc.core.verdicts import Judge, bookings
-from ipamgc.core.view import View
-
-_MOST_NAMED = 5
+from ipamgc.core.verdicts import Judge
+from ipamgc.core.view import View, bookings, knows_every_pool
+from ipamgc.core.words import listed
 
 
 class _Fault(NamedTuple):
@@ -19,77 +18,145 @@ class _Fault(NamedTuple):
     reason: str
     who: Claim
     detail: str = ""
-    fix: str = ""
     displaced: str | None = None
 
-
-def block_faults(judge: Judge, block: Block, missing_handles: Container[str]) -> list[Finding]:
-    span, view = block.span, judge.view
-    pool = pool_of(view.pools(), span)
-
-    def about_block(kind: Kind, reason: str, detail: str) -> Finding:
+    def at(
+        self,
+        name: str,
+        address: Address | None,
+        cidr: str,
+        pool: Pool | None,
+        allocation: Allocation | None,
+    ) -> Finding:
         return Finding(
-            kind=kind,
-            reason=reason,
-            name=block.name,
-            node=block.host,
-            block=block.cidr,
+            kind=self.kind,
+            reason=self.reason,
+            name=name,
+            address=address,
+            pod=self.who.pod,
+            node=self.who.node,
+            handle=allocation.handle if allocation else "",
+            version=allocation.sequence if allocation else "",
+            booked_at=allocation.booked_at if allocation else None,
+            block=cidr,
             pool=pool.name if pool else "",
-            detail=detail,
+            detail=self.detail,
+            displaced=self.displaced,
         )
 
+
+def block_faults(judge: Judge, block: Block) -> Iterator[Finding]:
+    span, view = block.span, judge.view
+    pool = pool_of(view.pools(), span)
+    for fault in _misfits(view, block, pool):
+        yield fault.at(block.name, None, block.cidr, pool, None)
     if block.problem or span is None:
-        reason = "overlap" if block.problem.startswith("overlaps") else "malformed"
-        return [about_block(Kind.INVALID_BLOCK, reason, block.problem)]
+        return
     claims = judge.claims(block)
     allocations = {span.first + a.ordinal: a for a in block.allocations}
     faults = [
         (address, fault)
         for address, claimants in claims.items()
-        if not _agree(claimants, allocations.get(address))
+        if len(claimants) > 1 or not is_booked_to(claimants[0], allocations.get(address))
         for fault in _claim_faults(view, address, claimants, allocations.get(address))
     ]
+    handles_seen = ObjectKind.HANDLE not in view.index.unseen
+    missing = view.missing_handles(block.handle_names) if handles_seen else ()
     for address, allocation in allocations.items():
-        if allocation.handle_name in missing_handles and allocation.owner is not Owner.WINDOWS:
-            held = holders(view, address, claims.get(address, []))
+        if allocation.handle_name in missing and allocation.owner is not Owner.WINDOWS:
+            held = holders(view, address, claims.get(address, []), allocation)
             who = held[0] if len(held) == 1 else Claim(allocation.pod, allocation.node)
             faults.append((address, _Fault(Kind.MISSING_HANDLE, "no-handle-object", who)))
         if allocation.owner is Owner.LOAD_BALANCER:
             faults += [(address, fault) for fault in _surplus(judge, address, allocation)]
-    found = [
-        _finding(fault, block.name, address, block.cidr, pool, allocations.get(address))
-        for address, fault in faults
-    ]
-    return found + [about_block(*misfit) for misfit in _misfits(view, block, span, pool)]
+    for address, fault in faults:
+        yield fault.at(block.name, address, block.cidr, pool, allocations.get(address))
 
 
-def blockless_faults(view: View, address: Address, claims: list[Claim]) -> list[Finding]:
-    """An address in no block. Outside every pool, only pods' primary addresses are compared."""
-    pool = pool_of(view.pools(), Span(address, address))
-    if pool is None:
-        pods = [view.pod(claim.pod) for claim in claims if claim.pod] if len(claims) > 1 else []
-        claims = [pod.claim for pod in pods if pod and address in pod.reported]
-    faults = [
-        fault._replace(reason="no-block") if fault.kind is Kind.UNALLOCATED_ADDRESS else fault
-        for fault in _claim_faults(view, address, claims, None)
-        if pool or fault.kind is Kind.DUPLICATE_ADDRESS
-    ]
-    return [_finding(f, block_name_at(pool, address), address, "", pool, None) for f in faults]
+def missing_block_faults(view: View, name: str) -> Iterator[Finding]:
+    """Of the claimed addresses that the block of this name would hold, if it existed."""
+    span = span_of_name(name)
+    for address, claims in (view.claims(span) if span else {}).items():
+        place = Span(address, address)
+        pool = pool_of(view.pools(), place)
+        # Blocks of another size, or a narrower pool, may take some of the span.
+        if block_name_at(pool, address) != name or {*view.index.blocks_overlapping(place)} - {name}:
+            continue
+        # A pool that gives no addresses may only exempt another network from NAT.
+        if pool and (
+            pool.gives_unasked or any(_came_from_calico(view, c, address) for c in claims)
+        ):
+            faults = _claim_faults(view, address, claims, None, unbooked="no-block")
+        else:
+            faults = _outside_faults(view, address, claims, in_pool=pool is not None)
+        yield from (fault.at(name, address, "", pool, None) for fault in faults)
 
 
-def holders(view: View, address: Address, claims: list[Claim]) -> list[Claim]:
+def _came_from_calico(view: View, claim: Claim, address: Address) -> bool:
+    pod = view.pod(claim.pod) if claim.pod else None
+    return not claim.pod or bool(pod and address in pod.reported + pod.annotated)
+
+
+def _outside_faults(
+    view: View, address: Address, claims: list[Claim], *, in_pool: bool
+) -> Iterator[_Fault]:
+    """Only pods' primary addresses count here, since secondary networks may repeat theirs."""
+    pods = (view.pod(claim.pod) for claim in claims if claim.pod)
+    others = []
+    for pod in (pod for pod in pods if pod and address in pod.reported):
+        if in_pool or not _escaped_the_pools(view, pod):
+            others.append(pod.claim)
+        elif address == pod.reported[0] and not pod.terminating:
+            reason = "pool-lost" if address in pod.annotated else "other-ipam"
+            yield _Fault(Kind.OUTSIDE_POOLS, reason, pod.claim)
+    if len(held := holders(view, address, others, None)) > 1:
+        yield _duplicate(held, None)
+
+
+def _escaped_the_pools(view: View, pod: Pod) -> bool:
+    node = view.node(pod.node)
+    if not (node and node.runs_calico and pod.running and _uses_ipam(view, pod.claim)):
+        return False
+    places = [Span(address, address) for address in pod.reported]
+    inside = any(pool_of(view.pools(), p) or view.index.blocks_overlapping(p) for p in places)
+    return not (inside or pod.no_ipam) and knows_every_pool(view)
+
+
+def _uses_ipam(view: View, claim: Claim) -> bool:
+    """False on a node whose pods get their addresses from Flannel or a virtual kubelet."""
+    node, pod = view.node(claim.node), view.pod(claim.pod) if claim.pod else None
+    return not (node and node.other_network and pod and not pod.annotated)
+
+
+def stale_endpoints(view: View, strays: Mapping[str, Iterable[Address]]) -> Iterator[Finding]:
+    """`strays` has the addresses of the WorkloadEndpoints whose pods are gone, by pod."""
+    for name, addresses in strays.items():
+        for address in addresses:
+            claims = view.claims(place := Span(address, address)).get(address, [])
+            for claim in holders(view, address, claims, None)[:1]:
+                detail = f"the WorkloadEndpoint of dead pod {name} names it too"
+                fault = _Fault(Kind.STALE_ENDPOINT, "pod-gone", claim, detail)
+                yield fault.at(name, address, "", pool_of(view.pools(), place), None)
+
+
+def holders(
+    view: View, address: Address, claims: list[Claim], allocation: Allocation | None
+) -> list[Claim]:
     """The claimants that really have the address. The others only protect it."""
     found = {claim for claim in claims if not claim.pod}
     for name in {claim.pod for claim in claims} - {""}:
-        if (pod := view.pod(name)) and _holds(pod, address):
+        if (pod := view.pod(name)) and _holds(pod, address, allocation):
             found.add(pod.claim)
     return sorted(found)
 
 
-def _holds(pod: Pod, address: Address) -> bool:
+def _holds(pod: Pod, address: Address, allocation: Allocation | None) -> bool:
     # A terminating pod shows its address for a moment after the CNI has returned it.
     if pod.terminating or pod.claim.stale or address not in pod.claims:
         return False
+    if not pod.reported and (pod.sandbox_down or not pod.running):
+        # Its annotations may be copied from another pod, or left by a sandbox that failed.
+        return allocation is not None and pod.name in (allocation.pod, allocation.alternate_pod)
     # Where the two disagree, the status is behind while a new sandbox starts. Otherwise it is the
     # annotation, which a restore of etcd sets back and the kubelet does not write again.
     newer, older = (
@@ -99,38 +166,55 @@ def _holds(pod: Pod, address: Address) -> bool:
     return not (replaced and address in older and address not in newer)
 
 
-def _agree(claims: list[Claim], allocation: Allocation | None) -> bool:
-    return (
-        allocation is not None
-        and len(claims) == 1
-        and claims[0].node == allocation.node != ""
-        and claims[0].pod == allocation.pod
-    )
+def is_booked_to(claim: Claim, allocation: Allocation | None) -> bool:
+    return allocation is not None and (claim.pod, claim.node) == (allocation.pod, allocation.node)
 
 
 def _claim_faults(
-    view: View, address: Address, claims: list[Claim], allocation: Allocation | None
+    view: View,
+    address: Address,
+    claims: list[Claim],
+    allocation: Allocation | None,
+    unbooked: str = "free-in-block",
 ) -> Iterator[_Fault]:
-    held = holders(view, address, claims)
+    held = holders(view, address, claims, allocation)
     if not held:
         return
-    # Both pods of a live migration hold the VM's address, on two nodes.
-    is_vm = allocation is not None and allocation.owner is Owner.VM
-    if len(held) > 1 and not (is_vm and len(held) == 2):
+    if allocation and allocation.owner is Owner.VM:
+        # Both pods of a live migration hold the VM's address, on two nodes.
+        migration = {claim.pod for claim in held} <= {allocation.pod, allocation.alternate_pod} - {
+            ""
+        }
+        if not migration and (len(held) > 1 or not _may_be_launcher(held[0].pod, allocation.vm)):
+            yield _duplicate(held, allocation)
+        return
+    if len(held) > 1:
         yield _duplicate(held, allocation)
     if allocation is None or allocation.owner is Owner.COOLDOWN:
-        yield _Fault(Kind.UNALLOCATED_ADDRESS, "free-in-block", held[0])
+        if needs_booking := [claim for claim in held if _needs_booking(view, claim, address)]:
+            yield _Fault(Kind.UNALLOCATED_ADDRESS, unbooked, needs_booking[0])
         return
-    if not is_vm and allocation.node and all(claim.node != allocation.node for claim in held):
+    if allocation.node and all(claim.node != allocation.node for claim in held):
         detail = f"booked to node {allocation.node}"
-        yield _Fault(
-            Kind.NODE_MISMATCH, "booked-to-other-node", held[0], detail, "", allocation.pod
-        )
+        yield _Fault(Kind.NODE_MISMATCH, "booked-to-other-node", held[0], detail, allocation.pod)
     if len(held) == 1 and _is_booked_to_another(view, address, held[0], claims, allocation):
         to_pod = allocation.owner is Owner.POD
         reason = "booked-to-other-pod" if to_pod else "booked-to-tunnel"
         owner = f"pod {allocation.pod}" if to_pod else f"the tunnel of node {allocation.node}"
-        yield _Fault(Kind.OWNER_MISMATCH, reason, held[0], f"booked to {owner}", "", allocation.pod)
+        yield _Fault(Kind.OWNER_MISMATCH, reason, held[0], f"booked to {owner}", allocation.pod)
+
+
+def _may_be_launcher(pod: str, vm: str) -> bool:
+    """A VM's next pod has the address a moment before the allocation names it."""
+    namespace, _, name = vm.partition("/")
+    return (
+        pod.startswith(f"{namespace}/virt-launcher-{name[:40]}") if vm else "/virt-launcher-" in pod
+    )
+
+
+def _needs_booking(view: View, claim: Claim, address: Address) -> bool:
+    pod = view.pod(claim.pod) if claim.pod else None
+    return _uses_ipam(view, claim) and not (pod and pod.no_ipam and view.index.is_reserved(address))
 
 
 def _is_booked_to_another(
@@ -149,19 +233,21 @@ def _is_booked_to_another(
     return bool(pod.annotated or not pod.sandbox)
 
 
-def _duplicate(held: list[Claim], allocation: Allocation | None) -> _Fault:
-    def label(claim: Claim) -> str:
-        return claim.pod or f"node {claim.node}"
+def booked_holder(held: list[Claim], allocation: Allocation | None) -> Claim | None:
+    """Of an address's holders, the one that IPAM names."""
+    named = [c for c in held if allocation and c.pod == allocation.pod != ""]
+    return next((claim for claim in held if is_booked_to(claim, allocation)), None) or next(
+        iter(named), None
+    )
 
-    names = ", ".join(map(label, held[:_MOST_NAMED]))
-    if len(held) > _MOST_NAMED:
-        names += f" and {len(held) - _MOST_NAMED:,} more"
-    booked = next((claim for claim in held if _agree([claim], allocation)), None)
-    booked = booked or next((c for c in held if allocation and c.pod == allocation.pod != ""), None)
-    detail = f"claimed by {names}" + (f"; keep {label(booked)}, which is booked" if booked else "")
-    # With no booking to go by, which pod to restart is for a person to choose.
-    others = [claim.pod for claim in held[:_MOST_NAMED] if booked and claim != booked and claim.pod]
-    return _Fault(Kind.DUPLICATE_ADDRESS, "several-owners", held[0], detail, restart_pods(others))
+
+def _duplicate(held: list[Claim], allocation: Allocation | None) -> _Fault:
+    detail = f"claimed by {listed([claim.label for claim in held])}"
+    if booked := booked_holder(held, allocation):
+        detail += f"; booked to {booked.label}"
+    elif allocation and allocation.owner is Owner.VM:
+        detail += f"; booked to VM {allocation.vm or allocation.handle}"
+    return _Fault(Kind.DUPLICATE_ADDRESS, "several-owners", held[0], detail)
 
 
 def _surplus(judge: Judge, address: Address, allocation: Allocation) -> Iterator[_Fault]:
@@ -173,11 +259,14 @@ def _surplus(judge: Judge, address: Address, allocation: Allocation) -> Iterator
         yield _Fault(Kind.SURPLUS_ADDRESS, "second-of-family", Claim("", ""), detail)
 
 
-def _misfits(
-    view: View, block: Block, span: Span, pool: Pool | None
-) -> Iterator[tuple[Kind, str, str]]:
-    """How a block does not fit the pools."""
-    if block.deleted:
+def _misfits(view: View, block: Block, pool: Pool | None) -> Iterator[_Fault]:
+    """How a block is malformed, or does not fit the pools."""
+    span, host = block.span, Claim("", block.host)
+    if block.problem or span is None:
+        yield _Fault(
+            Kind.INVALID_BLOCK, "overlap" if block.overlaps else "malformed", host, block.problem
+        )
+    if block.problem or block.deleted or span is None:
         return
     if pool is None:
         # A pool that was made narrower than its old block overlaps it without covering it.
@@ -187,33 +276,14 @@ def _misfits(
             for _, address, allocation in bookings(block)
             if allocation.owner not in (Owner.WINDOWS, Owner.COOLDOWN)
         )
-        if outside and not any(other.unreadable for other in view.pools()):
-            yield Kind.POOL_MISSING, "no-pool", f"{outside:,} allocated outside every pool"
+        if outside and knows_every_pool(view):
+            yield _Fault(
+                Kind.POOL_MISSING, "no-pool", host, f"{outside:,} allocated outside every pool"
+            )
     if pool and pool.addresses_per_block != span.size:
-        yield Kind.BLOCK_SIZE_MISMATCH, "other-size", f"pool {pool.name} makes /{pool.block_size}"
-
-
-def _finding(
-    fault: _Fault,
-    name: str,
-    address: Address,
-    cidr: str,
-    pool: Pool | None,
-    allocation: Allocation | None,
-) -> Finding:
-    return Finding(
-        kind=fault.kind,
-        reason=fault.reason,
-        name=name,
-        address=address,
-        pod=fault.who.pod,
-        node=fault.who.node,
-        handle=allocation.handle if allocation else "",
-        version=allocation.sequence if allocation else "",
-        booked_at=allocation.booked_at if allocation else None,
-        block=cidr,
-        pool=pool.name if pool else "",
-        detail=fault.detail,
-        fix=fault.fix,
-        displaced=fault.displaced,
-    )
+        yield _Fault(
+            Kind.BLOCK_SIZE_MISMATCH,
+            "other-size",
+            host,
+            f"pool {pool.name} makes /{pool.block_size}",
+        )

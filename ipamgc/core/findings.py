@@ -1,43 +1,14 @@
 """Something worth collecting or reporting."""
 
-from enum import StrEnum
-from typing import Any
-
 from msgspec import Struct
 
 from ipamgc.core.addresses import Address, format_address
+from ipamgc.core.catalogue import CATALOGUE, Kind, Traits, Wait
+from ipamgc.core.model import namespace_of
 from ipamgc.core.times import format_rfc3339
 
 NO_POOL = "none"
-
-
-class Kind(StrEnum):
-    LEAKED_ADDRESS = "leaked-address"
-    EMPTY_BLOCK = "empty-block"
-    ORPHAN_HANDLE = "orphan-handle"
-    STALE_AFFINITY = "stale-affinity"
-    INVALID_BLOCK = "invalid-block"
-    UNALLOCATED_ADDRESS = "unallocated-address"
-    DUPLICATE_ADDRESS = "duplicate-address"
-    MISSING_HANDLE = "missing-handle"
-    NODE_MISMATCH = "node-mismatch"
-    BLOCK_LIMIT = "block-limit"
-    POOL_EXHAUSTED = "pool-exhausted"
-    OWNER_MISMATCH = "owner-mismatch"
-    CANNOT_ALLOCATE = "cannot-allocate"
-    INVALID_POOL = "invalid-pool"
-    BLOCK_SIZE_MISMATCH = "block-size-mismatch"
-    POOL_MISSING = "pool-missing"
-    SURPLUS_ADDRESS = "surplus-address"
-    NO_TUNNEL_ADDRESS = "no-tunnel-address"
-    POOL_OVERLAP = "pool-overlap"
-    # Routine work for the collector, never shown as a problem.
-    COOLING_ADDRESS = "cooling-address"
-
-
-ADDRESS_GARBAGE = frozenset({Kind.LEAKED_ADDRESS, Kind.COOLING_ADDRESS})
-GARBAGE = ADDRESS_GARBAGE | {Kind.EMPTY_BLOCK, Kind.ORPHAN_HANDLE, Kind.STALE_AFFINITY}
-REPORTED = tuple(kind for kind in Kind if kind is not Kind.COOLING_ADDRESS)
+_URGENCY = {kind: rank for rank, kind in enumerate(Kind)}
 
 Key = tuple[Kind, str, Address | None]
 
@@ -53,29 +24,52 @@ class Finding(Struct, frozen=True, gc=False, kw_only=True):
     handle: str = ""
     block: str = ""
     pool: str = ""
-    # Of a refusal, every pool that may be used and has nothing to give.
+    # Where it concerns several: those that a handle names, or the pools that refuse a pod.
+    blocks: tuple[str, ...] = ()
     pools: tuple[str, ...] = ()
-    # Of a booking that a repair would overwrite, the pod that it names. Empty for a tunnel.
+    # Of an allocation that a repair would overwrite, the pod that it names. Empty for a tunnel.
     displaced: str | None = None
     detail: str = ""
+    # The message of the Event that shows it.
+    event: str = ""
     # With the handle, this tells one piece of garbage from a later one in the same place.
     version: str | int = ""
     node_gone: bool = False
+    # The node that must be heard from before this address is freed, and that Node's epoch.
+    heard_from: str = ""
+    node_epoch: int = 0
     released_at: int | None = None
-    # Unix seconds, by the clock of the node that booked the address.
+    # Unix seconds, by the clock of the node that allocated the address.
     booked_at: int | None = None
-    # A command that mends it, quoted for a shell.
-    fix: str = ""
 
     @property
     def key(self) -> Key:
         return self.kind, self.name, self.address
 
-    def is_same_garbage(self, other: "Finding") -> bool:
-        mine = self.key, self.pod, self.handle, self.version, self.released_at
-        return mine == (other.key, other.pod, other.handle, other.version, other.released_at)
+    @property
+    def traits(self) -> Traits:
+        return CATALOGUE[self.kind, self.reason]
 
-    def as_json(self) -> dict[str, Any]:
+    @property
+    def is_repair(self) -> bool:
+        return self.traits.wait is Wait.REPAIR
+
+    @property
+    def is_garbage(self) -> bool:
+        return self.traits.wait not in (None, Wait.REPAIR)
+
+    @property
+    def namespace(self) -> str:
+        return namespace_of(self.pod)
+
+    def is_same_garbage(self, other: "Finding") -> bool:
+        """Not if its Node was made anew or changed its readiness in between."""
+        mine = self.key, self.pod, self.handle, self.version, self.released_at
+        theirs = other.key, other.pod, other.handle, other.version, other.released_at
+        gone = self.node_gone or other.node_gone
+        return mine == theirs and (gone or self.node_epoch == other.node_epoch)
+
+    def as_json(self) -> dict[str, str]:
         fields = {
             "kind": self.kind.value,
             "reason": self.reason,
@@ -83,15 +77,15 @@ class Finding(Struct, frozen=True, gc=False, kw_only=True):
             "pod": self.pod,
             "node": self.node,
             "handle": self.handle,
-            "block": self.block,
-            "pool": self.pool,
+            "block": self.block or ",".join(self.blocks),
+            "pool": ",".join(self.pools) if self.blocks else self.pool,
             "name": self.name if self.address is None else "",
             "detail": self.detail,
+            "event": self.event,
             "bookedAt": format_rfc3339(self.booked_at) if self.booked_at else "",
-            "fix": self.fix,
         }
         return {name: value for name, value in fields.items() if value}
 
 
 def report_order(finding: Finding) -> tuple[int, str, Address, str]:
-    return list(Kind).index(finding.kind), finding.reason, finding.address or 0, finding.name
+    return _URGENCY[finding.kind], finding.reason, finding.address or 0, finding.name

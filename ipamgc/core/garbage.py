@@ -1,38 +1,33 @@
 """What may be collected: leaked addresses, empty blocks, orphan handles and stale affinities."""
 
-from collections import Counter
 from collections.abc import Container
 
-from ipamgc.core.addresses import Address, block_name, parse_cidr
-from ipamgc.core.findings import Finding, Kind
+from ipamgc.core.addresses import Address, block_name, span_of_cidr
+from ipamgc.core.catalogue import Kind
+from ipamgc.core.findings import Finding
 from ipamgc.core.model import Block, Owner, Pool
 from ipamgc.core.pools import pool_of
-from ipamgc.core.verdicts import IN_USE, Booking, Judge, Outcome, bookings
-from ipamgc.core.view import View
+from ipamgc.core.verdicts import HELD, IN_USE, Judge, Outcome
+from ipamgc.core.view import Booking, View, bookings, knows_every_pool
 
 TOMBSTONE = "tombstone"
-NODE_GONE = "node-gone"
-WINDOWS_NODE_GONE = "windows-node-gone"
-LEFT_MARKED = "left-marked"
-LEFT_PENDING = "left-pending"
-_UNCONFIRMED = {"pendingDeletion": LEFT_MARKED, "pending": LEFT_PENDING}
+_UNCONFIRMED = {"pendingDeletion": "left-marked", "pending": "left-pending"}
+_KINDS = {
+    Outcome.LEAK: Kind.LEAKED_ADDRESS,
+    Outcome.KEEP: Kind.HELD_ADDRESS,
+    Outcome.COOLDOWN: Kind.COOLING_ADDRESS,
+}
 
 
 def pool_name(view: View, cidr: str) -> str:
-    try:
-        pool = pool_of(view.pools(), parse_cidr(cidr, strict=False))
-    except ValueError:
-        return ""
+    pool = pool_of(view.pools(), span_of_cidr(cidr))
     return pool.name if pool else ""
 
 
 def address_garbage(
-    judge: Judge,
-    block: Block,
-    only: Container[Address | None] | None = None,
-    kept: Counter[str] | None = None,
+    judge: Judge, block: Block, only: Container[Address | None] | None
 ) -> list[Finding]:
-    """The block's leaked and cooling addresses. `kept` counts the unclaimed rest by reason."""
+    """The block's leaked, held and cooling addresses."""
     span = block.span
     if block.problem or block.deleted or span is None:
         return []
@@ -43,14 +38,15 @@ def address_garbage(
         in_use = address in claims and not claims[address][0].stale
         if in_use or (only is not None and address not in only):
             continue
-        verdict = judge.verdict(Booking(block, address, allocation))
-        if verdict.outcome is Outcome.KEEP:
-            if kept is not None and verdict.reason != IN_USE.reason:
-                kept[verdict.reason] += 1
+        booking = Booking(block, address, allocation)
+        verdict = judge.verdict(booking)
+        if verdict.outcome is Outcome.KEEP and verdict.reason != IN_USE.reason:
+            judge.kept[verdict.reason] += 1
+        if verdict.outcome is Outcome.KEEP and verdict != HELD:
             continue
-        leaked = verdict.outcome is Outcome.LEAK
+        node = None if verdict.outcome is Outcome.COOLDOWN else judge.sandbox_node(booking)
         finding = Finding(
-            kind=Kind.LEAKED_ADDRESS if leaked else Kind.COOLING_ADDRESS,
+            kind=_KINDS[verdict.outcome],
             reason=verdict.reason,
             name=block.name,
             address=address,
@@ -59,8 +55,11 @@ def address_garbage(
             handle=allocation.handle,
             block=block.cidr,
             pool=found[0].pool if found else pool_name(judge.view, block.cidr),
+            detail=judge.why_unheard(node),
             version=allocation.sequence,
             node_gone=bool(allocation.node) and judge.view.node(allocation.node) is None,
+            heard_from=node.name if node else "",
+            node_epoch=node.epoch if node else 0,
             released_at=allocation.released_at,
             booked_at=allocation.booked_at,
         )
@@ -83,7 +82,7 @@ def empty_block(judge: Judge, block: Block) -> Finding | None:
         block=block.cidr,
         pool=pool.name if pool else "",
         version=block.version,
-        node_gone=reason in (NODE_GONE, WINDOWS_NODE_GONE),
+        node_gone=reason in ("node-gone", "windows-node-gone"),
     )
 
 
@@ -103,11 +102,11 @@ def _why_block_goes(judge: Judge, block: Block, pool: Pool | None) -> str:
         return ""
     node = judge.view.node(block.host)
     if node is None:
-        return WINDOWS_NODE_GONE if block.allocations else NODE_GONE
+        return "windows-node-gone" if block.allocations else "node-gone"
     if block.allocations or node.unreadable:
         return ""
     if pool is None:
-        return "" if any(p.unreadable for p in judge.view.pools()) else "pool-deleted"
+        return "pool-deleted" if knows_every_pool(judge.view) else ""
     if pool.retired:
         return "pool-disabled"
     spare = not node.migrating_from_flannel and _keeps_another(judge, block, pool)
@@ -139,8 +138,8 @@ def orphan_handle(judge: Judge, name: str) -> Finding | None:
         reason=TOMBSTONE if handle.deleted else "unused",
         name=name,
         handle=name,
-        block=",".join(handle.blocks),
-        pool=",".join(sorted({pool_name(judge.view, cidr) for cidr in handle.blocks})),
+        blocks=handle.blocks,
+        pools=tuple(sorted({pool_name(judge.view, cidr) for cidr in handle.blocks})),
         version=handle.version,
     )
 
@@ -151,6 +150,9 @@ def stale_affinity(judge: Judge, name: str) -> Finding | None:
         return None
     block = judge.block(block_name(affinity.cidr))
     reason = why_affinity_is_stale(affinity.node, block)
+    span = span_of_cidr(affinity.cidr)
+    if block is None and span and judge.view.claims(span) and judge.view.node(affinity.node):
+        reason = ""  # Its block is lost, and it is the record of whose that was.
     if affinity.deleted and not (block and block.problem):
         reason = TOMBSTONE
     if not reason and block and affinity.state in _UNCONFIRMED:
@@ -178,7 +180,3 @@ def why_affinity_is_stale(node: str, block: Block | None) -> str:
         return "block-unaffine"
     # By name alone: schemas before 3.30 drop an affinity's type.
     return "" if block.affinity.partition(":")[2] == node else "other-owner"
-
-
-def needs_confirming(finding: Finding) -> bool:
-    return finding.reason in (LEFT_MARKED, LEFT_PENDING)

@@ -4,6 +4,7 @@
 and nothing that depends on it is collected.
 """
 
+import re
 from collections.abc import Mapping
 from enum import IntEnum, StrEnum
 from functools import lru_cache
@@ -65,9 +66,14 @@ class Claim(NamedTuple):
     # The pod's sandbox is down and its claims look left over. They still protect an address.
     stale: bool = False
 
+    @property
+    def label(self) -> str:
+        return f"pod {self.pod}" if self.pod else f"the tunnel of node {self.node}"
+
 
 # Characters in all of one object's requests together. A list of 100 pool names fits.
 LONGEST_REQUEST = 4096
+ASSUMED_VERSION = (3, 32)
 
 
 class Request(Struct, frozen=True, gc=False, array_like=True):
@@ -121,7 +127,7 @@ class Pod(Record, frozen=True):
     stale_status: bool = False
     # When the sandbox went down, if a container ran in it and only annotations name an address.
     sandbox_lost_at: int | None = None
-    # Only of a scheduled pod that has no address, or only stale claims.
+    # Only of a scheduled pod whose status has no address, or a stale one.
     request: Request | None = None
     # Whether its annotations choose its pools, and its families. Fixed addresses choose both.
     names_pools: bool = False
@@ -257,6 +263,8 @@ class Block(Record, frozen=True):
     loose_handles: tuple[str, ...] = ()
     # Unix seconds at which its node claimed it. Calico records that from 3.31.
     claimed_at: int | None = None
+    # Its problem is that it overlaps another.
+    overlaps: bool = False
 
     @property
     def span(self) -> Span | None:
@@ -312,6 +320,11 @@ class Pool(Record, frozen=True):
     def retired(self) -> bool:
         return self.disabled or self.deleting
 
+    @property
+    def gives_unasked(self) -> bool:
+        """False for the usual ways of keeping Calico from allocating in a pool by itself."""
+        return not (self.retired or self.manual or self.node_selector.replace(" ", "") == "!all()")
+
 
 class Reservation(Record, frozen=True):
     spans: tuple[Span, ...] = ()
@@ -344,3 +357,9 @@ class ClusterInfo(Record, frozen=True):
     calico_version: str = ""
     guid: str = ""
     canal: bool = False
+
+
+def calico_version(info: ClusterInfo | None) -> tuple[int, int]:
+    """Major and minor. Where the cluster does not say, ASSUMED_VERSION."""
+    match = re.match(r"v?(\d{1,4})\.(\d{1,4})", info.calico_version if info else "")
+    return (int(match[1]), int(match[2])) if match else ASSUMED_VERSION

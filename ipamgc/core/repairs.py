@@ -8,16 +8,26 @@ import hashlib
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, cast
+from typing import NamedTuple
 
 from ipamgc.core.addresses import Address, Span
+from ipamgc.core.catalogue import REPAIRABLE, Kind
 from ipamgc.core.faults import holders
-from ipamgc.core.findings import Finding, Kind
-from ipamgc.core.garbage import LEFT_PENDING
-from ipamgc.core.model import Allocation, Claim, Node, Owner, Pod, Pool
+from ipamgc.core.findings import Finding
+from ipamgc.core.model import (
+    Allocation,
+    Block,
+    Claim,
+    Manager,
+    Node,
+    Owner,
+    Pod,
+    Pool,
+    calico_version,
+)
 from ipamgc.core.pools import block_span_at, pool_of
-from ipamgc.core.verdicts import Booking, Judge, Outcome, bookings
-from ipamgc.core.view import Claims, View
+from ipamgc.core.verdicts import Judge, Outcome
+from ipamgc.core.view import Booking, Claims, bookings
 
 _TRUST = "--trust-status, or repair.trustStatus, books it on the kubelet's word"
 REFUSALS = {
@@ -38,6 +48,8 @@ REFUSALS = {
     "bad-sandbox": f"its pod's containerID is missing, malformed or another pod's; {_TRUST}",
     "network-unclear": "its node's handles show several network names: choose one with "
     "--network-name, or repair.networkName",
+    "not-ipams": "its pool gives no addresses, and nothing shows that Calico's IPAM gave this one",
+    "vm": "its pod runs a KubeVirt VM, whose allocation only Calico can make: restart the VM",
     "taken": "it is booked to another owner, who may yet use it",
 }
 
@@ -53,14 +65,7 @@ def require(condition: object, reason: str) -> None:
         raise RefusedError(reason)
 
 
-REPAIRABLE = frozenset(
-    {Kind.UNALLOCATED_ADDRESS, Kind.MISSING_HANDLE, Kind.NODE_MISMATCH, Kind.OWNER_MISMATCH}
-)
 _SANDBOX_ID = re.compile("[0-9a-f]{64}")
-
-
-def is_repair(finding: Finding) -> bool:
-    return finding.kind in REPAIRABLE or finding.reason == LEFT_PENDING
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,30 +74,16 @@ class RepairOptions:
     trust_status: bool = False
 
 
-class Indexes(Protocol):
-    """What no fresh read can show, so the cache is asked."""
-
-    def pods_in_sandbox(self, sandbox_id: str) -> list[str]: ...
-
-    def blocks_overlapping(self, span: Span) -> list[str]: ...
-
-
-class Repair(NamedTuple):
+class NewAllocation(NamedTuple):
     handle: str
-    # The booking's `secondary`. None where the booking is right and only its handle is missing.
+    # Its `secondary`. None where the allocation is right, and only its handle is missing.
     owner: dict[str, str] | None
 
 
-class _Unclaimed:
-    """The view as it would be if nobody claimed any address."""
+class _WithoutClaims(Judge):
+    """Judges as if nobody claimed any address."""
 
-    def __init__(self, view: View) -> None:
-        self._view = view
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._view, name)
-
-    def claims(self, span: Span) -> Claims:
+    def claims(self, block: Block) -> Claims:
         return {}
 
 
@@ -100,15 +91,11 @@ class Repairer:
     """Like the Judge that it asks, it remembers answers, so never keep one."""
 
     def __init__(
-        self,
-        judge: Judge,
-        indexes: Indexes,
-        options: RepairOptions,
-        handle_name: Callable[[str], str],
+        self, judge: Judge, options: RepairOptions, handle_name: Callable[[str], str]
     ) -> None:
-        self._judge, self._view = judge, judge.view
-        self._indexes, self._options, self._handle_name = indexes, options, handle_name
-        self._unclaimed = Judge(cast(View, _Unclaimed(judge.view)))
+        self._judge, self._view, self._index = judge, judge.view, judge.view.index
+        self._options, self._handle_name = options, handle_name
+        self._unclaimed = _WithoutClaims(judge.view)
         self._places: dict[str, tuple[Claims, dict[Address, Booking]]] = {}
         self._networks: dict[tuple[str, str], set[str]] = {}
 
@@ -121,17 +108,18 @@ class Repairer:
             return refused.reason
         return ""
 
-    def repair(self, finding: Finding) -> Repair:
+    def repair(self, finding: Finding) -> NewAllocation:
         address = finding.address or 0
         pool = pool_of(self._view.pools(), Span(address, address))
         if pool is None:
             raise RefusedError("outside-pools")
         claims, booked = self._place(finding.name, block_span_at(pool, address))
-        holder = self._holder(claims.get(address, []), address)
+        booking, block = booked.get(address), self._judge.block(finding.name)
+        holder = self._holder(claims.get(address, []), address, booking)
         pod = holder if isinstance(holder, Pod) else None
         name, node = (pod.name, pod.node) if pod else ("", holder.name)
         require((name, node) == (finding.pod, finding.node), "no-holder")
-        booking, block = booked.get(address), self._judge.block(finding.name)
+        require(block or self._was_ipams(finding.name, pool, pod, address), "not-ipams")
         for involved in {node, block and block.host, booking and booking.allocation.node}:
             known = self._view.node(involved) if involved else None
             require(not (known and known.foreign), "foreign-node")
@@ -140,14 +128,27 @@ class Repairer:
         if booking:
             require(booking.allocation.owner in (Owner.POD, Owner.TUNNEL), "taken")
             if finding.kind is Kind.MISSING_HANDLE:
-                return Repair(booking.allocation.handle, None)
+                return NewAllocation(booking.allocation.handle, None)
             if not pod or booking.allocation.pod != name:
                 require(self._unclaimed.verdict(booking).outcome is Outcome.LEAK, "taken")
         if isinstance(holder, Node):
             return _tunnel(holder, address)
+        require(not self._needs_vm_handle(holder), "vm")
         namespace, _, short_name = name.partition("/")
         owner = {"namespace": namespace, "node": node, "pod": short_name}
-        return Repair(self._handle(holder, address, pool), owner)
+        return NewAllocation(self._handle(holder, address, pool), owner)
+
+    def _was_ipams(self, block: str, pool: Pool, pod: Pod | None, address: Address) -> bool:
+        """A new block draws the traffic of its whole range, which may be another network's."""
+        annotated = pod is None or address in pod.annotated
+        if annotated or pool.gives_unasked or self._index.affinities_of(block):
+            return True
+        return bool(pool.span and self._index.blocks_overlapping(pool.span))
+
+    def _needs_vm_handle(self, pod: Pod) -> bool:
+        """From 3.32 a VM's address outlives its pod, and only that Calico can book it so."""
+        launcher = pod.manager is Manager.VM or "/virt-launcher-" in pod.name
+        return launcher and calico_version(self._index.info) >= (3, 32)
 
     def _place(self, name: str, span: Span) -> tuple[Claims, dict[Address, Booking]]:
         if name not in self._places:
@@ -157,14 +158,14 @@ class Repairer:
                 booked = {booking.address: booking for booking in bookings(block)}
                 self._places[name] = self._judge.claims(block), booked
             else:
-                others = self._judge.blocks(self._indexes.blocks_overlapping(span))
+                others = self._judge.blocks(self._index.blocks_overlapping(span))
                 require(not others, "block-would-overlap")
                 self._places[name] = self._view.claims(span), {}
         return self._places[name]
 
-    def _holder(self, claims: list[Claim], address: Address) -> Pod | Node:
+    def _holder(self, claims: list[Claim], address: Address, booking: Booking | None) -> Pod | Node:
         view = self._view
-        held = holders(view, address, claims)
+        held = holders(view, address, claims, booking.allocation if booking else None)
         require(len(held) < 2, "duplicate")
         holder = held and (view.pod(held[0].pod) if held[0].pod else view.node(held[0].node))
         if not holder or address not in holder.claims:
@@ -182,7 +183,7 @@ class Repairer:
 
     def _handle(self, pod: Pod, address: Address, pool: Pool) -> str:
         """Never <namespace>.<pod>: a DEL for any namesake frees that. A wrong guess only leaks."""
-        shared = set(self._indexes.pods_in_sandbox(pod.sandbox)) - {pod.name} if pod.sandbox else ()
+        shared = set(self._index.pods_in_sandbox(pod.sandbox)) - {pod.name} if pod.sandbox else ()
         if address in pod.annotated and _SANDBOX_ID.fullmatch(pod.sandbox) and not shared:
             own = (b.allocation for b in self._judge.pod_bookings(pod.name))
             known = {a.handle for a in own if a.sandbox == pod.sandbox}
@@ -196,6 +197,8 @@ class Repairer:
 
     def _users(self, handle_id: str) -> list[Allocation]:
         judge, name = self._judge, self._handle_name(handle_id)
+        if not (self._index.handle(name) or self._view.blocks_with_handle(name)):
+            return []  # So that bringing blocks back costs no read of each lost handle.
         handle = self._view.handle(name)
         require(not (handle and handle.unreadable), "unreadable")
         blocks = judge.handle_blocks(name)
@@ -219,7 +222,7 @@ class Repairer:
         return chosen or ("Calico" if node and node.windows else "k8s-pod-network")
 
 
-def _tunnel(node: Node, address: Address) -> Repair:
+def _tunnel(node: Node, address: Address) -> NewAllocation:
     kind = dict(node.tunnels)[address]
     prefix = kind.removesuffix("TunnelAddress").replace("V6", "-v6")
-    return Repair(f"{prefix}-tunnel-addr-{node.name}", {"node": node.name, "type": kind})
+    return NewAllocation(f"{prefix}-tunnel-addr-{node.name}", {"node": node.name, "type": kind})

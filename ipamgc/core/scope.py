@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ipamgc.core.addresses import LAST_ADDRESS, Span, parse_cidr
+from ipamgc.core.addresses import LAST_ADDRESS, Span, span_of_cidr, span_of_name
 from ipamgc.core.findings import Finding
+from ipamgc.core.model import namespace_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,19 +18,22 @@ class Scope:
     kept_spans: tuple[Span, ...] = ()
 
     def covers(self, finding: Finding) -> bool:
-        return not self.why_outside(finding)
+        return not (self.why_kept(finding) or self.why_outside(finding))
 
-    def why_outside(self, finding: Finding) -> str:
-        """The field of the configuration that rules the finding out, if one does."""
-        namespaces = _namespaces(finding)
-        if not self.kept_namespaces.isdisjoint(namespaces):
+    def why_kept(self, finding: Finding) -> str:
+        """The field of the configuration that protects it, from the commands too, if one does."""
+        if self.kept_namespaces and not self.kept_namespaces.isdisjoint(_namespaces(finding)):
             return "keep.namespaces"
         if any(kept.overlaps(span) for kept in self.kept_spans for span in _spans(finding)):
             return "keep.cidrs"
-        if self.pools and not self.pools.issuperset(finding.pool.split(",")):
+        return ""
+
+    def why_outside(self, finding: Finding) -> str:
+        """The field of the configuration that leaves it out, if one does."""
+        if self.pools and not self.pools.issuperset(finding.pools or [finding.pool]):
             return "pools"
         # Blocks, handles, affinities and tunnels belong to no namespace, so a list rules them out.
-        if self.namespaces and not self.namespaces.issuperset(namespaces):
+        if self.namespaces and not self.namespaces.issuperset(_namespaces(finding)):
             return "namespaces"
         return ""
 
@@ -48,13 +52,13 @@ def _namespaces(finding: Finding) -> set[str]:
     # A stopped VM's address names no pod, but its handle is <network>.vmi.<namespace>.<VM>.
     of_vm = finding.handle.partition(".vmi.")[2].partition(".")[0]
     pods = (pod for pod in (finding.pod or of_vm, finding.displaced) if pod is not None)
-    return {pod.partition("/")[0] for pod in pods} | ({of_vm} - {""})
+    return {*map(namespace_of, pods)} | ({of_vm} - {""})
 
 
 def _spans(finding: Finding) -> list[Span]:
     if finding.address is not None:
-        return [Span(finding.address, finding.address)]
-    try:
-        return [parse_cidr(cidr, strict=False) for cidr in finding.block.split(",") if cidr]
-    except ValueError:
-        return [Span(0, LAST_ADDRESS)]
+        # Booking it would create its whole block.
+        whole = finding.reason == "no-block" and span_of_name(finding.name)
+        return [whole or Span(finding.address, finding.address)]
+    cidrs = finding.blocks or filter(None, [finding.block])
+    return [span_of_cidr(cidr) or Span(0, LAST_ADDRESS) for cidr in cidrs]

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from ipamgc.core.addresses import Span, format_address, span_of_cidr
 from ipamgc.core.allocator import Allocator, Answer, Prospect
-from ipamgc.core.findings import Finding, Kind
+from ipamgc.core.catalogue import Kind
+from ipamgc.core.findings import Finding
 from ipamgc.core.model import Node, Pod, Pool
 from ipamgc.core.pools import Pools, block_length
 from ipamgc.core.selectors import MOST_POOLS, InvalidSelectorError, selector_or_error

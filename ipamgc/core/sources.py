@@ -70,21 +70,9 @@ def source_of(name: str, leaks: Sequence[Finding]) -> Source:
     return Source(name, len(leaks), pods, min(times, default=None), max(times, default=None))
 
 
-def _ranked(leaks: Iterable[Finding], key: Callable[[Finding], str]) -> list[Source]:
+def ranked(leaks: Iterable[Finding], key: Callable[[Finding], str]) -> list[Source]:
     sources = (source_of(*group) for group in _grouped(leaks, key).items())
     return sorted(sources, key=lambda source: (-source.leaked, source.name))
-
-
-def by_namespace(leaks: Iterable[Finding]) -> list[Source]:
-    return _ranked(leaks, lambda leak: leak.pod.partition("/")[0])
-
-
-def by_workload(leaks: Iterable[Finding]) -> list[Source]:
-    return _ranked(leaks, lambda leak: workload_of(leak.pod))
-
-
-def by_node(leaks: Iterable[Finding]) -> list[Source]:
-    return _ranked(leaks, lambda leak: leak.node)
 
 
 def by_age(leaks: Iterable[Finding], now: float) -> dict[str, int]:
@@ -106,7 +94,7 @@ def storm(leaks: Sequence[Finding]) -> Source | None:
         if _has_retried(own)
         for leak in own
     ]
-    for worst in by_workload(retries)[:1]:
+    for worst in ranked(retries, lambda leak: workload_of(leak.pod))[:1]:
         if worst.leaked >= _STORM and worst.leaked * 2 >= len(leaks):
             pod = next(leak.pod for leak in retries if workload_of(leak.pod) == worst.name)
             return worst._replace(name=pod) if worst.pods == 1 else worst

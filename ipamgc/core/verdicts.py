@@ -1,27 +1,46 @@
 """Is this address a leak? The rules of docs/rules.md, first match wins."""
 
+from collections import Counter
 from enum import Enum
 from typing import NamedTuple
 
 from ipamgc.core.addresses import Address
-from ipamgc.core.model import NOT_IN_DUMP, Allocation, Block, Owner, Pod
+from ipamgc.core.model import NOT_IN_DUMP, Allocation, Block, Node, Owner, Pod
 from ipamgc.core.times import NANOSECONDS, parse_allocation_time
-from ipamgc.core.view import Booking as Booking
-from ipamgc.core.view import Lookups, View
-from ipamgc.core.view import bookings as bookings
+from ipamgc.core.view import Booking, Lookups, View, bookings
 
 # A pod this much younger than an allocation is a namesake, even allowing for clock skew.
 NAMESAKE_SECONDS = 300
 # A sandbox that went down this long after a booking is not the one that is starting with it.
 LOST_AFTER_SECONDS = 60
-# What a handle or a pod with more bookings than this comes to is worked out only once.
+# The result is cached for handles and pods with more allocations than this.
 _FEW = 4
 
-# Leaks by these reasons accuse a pod that still exists (rules 10, 12, 13 and 16).
-ACCUSING_REASONS = frozenset(
-    {"address-replaced", "pod-recreated", "sandbox-lost", "sandbox-superseded"}
-)
-LEAK_REASONS = ("node-gone", "vm-gone", "pod-gone", "pod-finished", *sorted(ACCUSING_REASONS))
+_WHY = {
+    "invalid-block": "its block is malformed or overlaps another, so nothing in it is trusted",
+    "in-use": "a pod or Node claims the address",
+    "cooldown": "it was released, and is waiting out Calico's cooldown",
+    "tunnel": "it is a tunnel address, and its Node exists or still has addresses that are kept",
+    "node-gone": "it is the tunnel address of a Node that is gone",
+    "vm": "it belongs to a KubeVirt VM that is not proven gone",
+    "vm-gone": "its VM and VMI are both gone",
+    "load-balancer": "it belongs to a LoadBalancer Service",
+    "windows-reservation": "it is reserved for a Windows node",
+    "unknown-owner": "it names no owner that can be looked up",
+    "foreign-node": "its node is not one that this cluster can vouch for",
+    "maybe-static-pod": "its pod is missing, but may be a static pod running without a mirror",
+    "not-in-dump": "the dump has no pods of its namespace, so it was not judged",
+    "pod-gone": "its pod no longer exists",
+    "pod-finished": "its pod has finished",
+    "address-replaced": "its pod now uses another sandbox's address, or the host network",
+    "unconfirmed": "its pod exists, and nothing shows that the pod has left this sandbox",
+    "pod-recreated": "it was booked for an earlier pod of the same name",
+    "sandbox-superseded": "its pod has since been given an address in a newer sandbox",
+    "awaiting-address": "its pod exists and has not reported an address yet",
+    "handle-in-use": "another address of the same handle is kept",
+    "sandbox-lost": "its pod lost this sandbox well after the booking, and is waiting for another",
+    "node-unreachable": "it would be a leak, but its node has not been heard from",
+}
 
 
 class Outcome(Enum):
@@ -35,6 +54,12 @@ class Verdict(NamedTuple):
     reason: str
     rule: int
 
+    @property
+    def why(self) -> str:
+        if self.rule == 9:
+            return "it is booked under the sandbox that its pod is running in"
+        return _WHY[self.reason]
+
 
 class _Sandboxes(NamedTuple):
     """What a pod's bookings say of its sandboxes, given these claims."""
@@ -42,7 +67,26 @@ class _Sandboxes(NamedTuple):
     claims: tuple[Address, ...]
     claimed: set[str]
     # By node, the two sandboxes with the latest timestamps: one is always another than any given.
-    newest: dict[str, dict[str, int]]
+    newest: dict[str, dict[str, "_Moment"]]
+
+
+class _Moment(NamedTuple):
+    """When an address was allocated, by its node's clock and by its block's own count."""
+
+    time: int
+    block: str
+    sequence: int
+
+    @classmethod
+    def of(cls, booking: Booking) -> "_Moment":
+        block, _, allocation = booking
+        return cls(
+            parse_allocation_time(allocation.timestamp) or 0, block.name, allocation.sequence
+        )
+
+    def is_before(self, other: "_Moment") -> bool:
+        counted_later = self.block == other.block and self.sequence > other.sequence
+        return 0 < self.time < other.time and not counted_later
 
 
 def keep(reason: str, rule: int) -> Verdict:
@@ -56,7 +100,7 @@ def leak(reason: str, rule: int) -> Verdict:
 IN_USE = keep("in-use", 2)
 UNCONFIRMED = keep("unconfirmed", 11)
 SANDBOX_LOST = leak("sandbox-lost", 16)
-HANDLE_RULE = 15
+HELD = keep("node-unreachable", 17)
 _OTHER_OWNERS = {
     Owner.LOAD_BALANCER: keep("load-balancer", 6),
     Owner.WINDOWS: keep("windows-reservation", 6),
@@ -77,12 +121,34 @@ class Judge(Lookups):
         self._handles: dict[str, tuple[set[str], bool]] = {}
         self._tunnel_handles: dict[str, bool] = {}
         self._sandboxes: dict[str, _Sandboxes] = {}
+        # Pods that an allocation names and the view lacks.
+        self.missing_pods: set[str] = set()
+        # Allocations that are kept though nothing claims them, by reason.
+        self.kept: Counter[str] = Counter()
 
     def verdict(self, booking: Booking) -> Verdict:
         verdict = self._alone(booking)
-        if verdict.outcome is Outcome.LEAK and self._handle_is_kept(booking):
-            return keep("handle-in-use", HANDLE_RULE)
-        return verdict
+        if verdict.outcome is not Outcome.LEAK:
+            return verdict
+        if self._handle_is_kept(booking):
+            return keep("handle-in-use", 15)
+        return HELD if self.why_unheard(self.sandbox_node(booking)) else verdict
+
+    def sandbox_node(self, booking: Booking) -> Node | None:
+        """The Node where a container may still have the address, unless it is declared dead."""
+        block, _, allocation = booking
+        name = allocation.node or (block.host if allocation.owner is Owner.POD else "")
+        node = self.view.node(name) if name else None
+        return None if node is None or node.fenced else node
+
+    def why_unheard(self, node: Node | None) -> str:
+        if node is None:
+            return ""
+        return (
+            "it is not Ready"
+            if node.unreachable
+            else self.view.index.silent_nodes.get(node.name, "")
+        )
 
     def _handle_is_kept(self, booking: Booking) -> bool:
         """Whether any of its addresses is kept. This one, which is a leak, makes no difference."""
@@ -165,6 +231,7 @@ class Judge(Lookups):
         allocation = booking.allocation
         pod = self.view.pod(allocation.pod)
         if pod is None:
+            self.missing_pods.add(allocation.pod)
             node = allocation.node or booking.block.host
             if may_be_static_pod(allocation.pod, node) and self.view.node(node):
                 return keep("maybe-static-pod", 7)
@@ -175,20 +242,21 @@ class Judge(Lookups):
             return keep("not-in-dump", 7) if pod.unreadable == NOT_IN_DUMP else UNCONFIRMED
         if self._sandbox_is_lost(allocation, pod):
             return SANDBOX_LOST
-        return self._living_pod(allocation, pod)
+        return self._living_pod(booking, pod)
 
     def _sandbox_is_lost(self, allocation: Allocation, pod: Pod) -> bool:
-        """Both times are from the node's clock. A sandbox that is starting was booked later."""
-        if not pod.sandbox_lost_at or pod.unreadable or pod.mirror or pod.node != allocation.node:
+        """A starting sandbox was booked later, by the node's clock and by a second witness."""
+        if not pod.sandbox_lost_at or not pod.loss_confirmed:
+            return False
+        if pod.unreadable or pod.mirror or pod.node != allocation.node:
             return False
         booked = parse_allocation_time(allocation.timestamp)
         if not booked or (pod.sandbox_lost_at - LOST_AFTER_SECONDS) * NANOSECONDS <= booked:
             return False
-        node = self.view.node(pod.node)
-        return bool(node and node.ready)
+        return self.view.node(pod.node) is not None
 
-    def _living_pod(self, allocation: Allocation, pod: Pod) -> Verdict:
-        sandbox = allocation.sandbox
+    def _living_pod(self, booking: Booking, pod: Pod) -> Verdict:
+        allocation, sandbox = booking.allocation, booking.allocation.sandbox
         if pod.sandbox and allocation.handle.endswith(f".{pod.sandbox}"):
             return keep("in-use", 9)
         sandboxes = self._sandboxes_of(pod)
@@ -200,14 +268,17 @@ class Judge(Lookups):
             return leak("address-replaced", 10)
         if (pod.claims and settled) or pod.mirror:
             return UNCONFIRMED
-        booked = parse_allocation_time(allocation.timestamp)
-        younger = booked and pod.created and (pod.created - NAMESAKE_SECONDS) * NANOSECONDS > booked
+        # From here on, Calico has recorded this sandbox for no pod, as each ADD that works does.
+        booked = _Moment.of(booking)
+        # The API server's clock, and where it is known the node's, so that no skew can mislead.
+        created = min(pod.created or 0, pod.down_since or pod.created or 0)
+        younger = 0 < booked.time < (created - NAMESAKE_SECONDS) * NANOSECONDS
         moved = pod.node and allocation.node and pod.node != allocation.node
         if younger or moved:
             return leak("pod-recreated", 12)
         # Timestamps come from the node's clock, so only those of one node compare.
         newest = sandboxes.newest.get(allocation.node, {})
-        if booked and any(other != sandbox and at > booked for other, at in newest.items()):
+        if any(other != sandbox and booked.is_before(at) for other, at in newest.items()):
             return leak("sandbox-superseded", 13)
         return keep("awaiting-address", 14)
 
@@ -218,9 +289,9 @@ class Judge(Lookups):
         booked = [b for b in self.pod_bookings(pod.name) if b.allocation.sandbox]
         claimed = {b.allocation.sandbox for b in booked if b.address in pod.claims}
         times = [
-            (parse_allocation_time(a.timestamp) or 0, a.node, a.sandbox)
-            for block, _, a in booked
-            if not block.problem
+            (_Moment.of(b), b.allocation.node, b.allocation.sandbox)
+            for b in booked
+            if not b.block.problem
         ]
         found = _Sandboxes(pod.claims, claimed, {})
         for started, node, sandbox in sorted(times, reverse=True):

@@ -1,10 +1,21 @@
 """What the rules may ask of a cluster, and an index over its answers."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from ipamgc.core.addresses import Address, Span, block_name, span_of_name
-from ipamgc.core.model import Affinity, Allocation, Block, Claim, Handle, Node, Pod, Pool
+from ipamgc.core.model import (
+    Affinity,
+    Allocation,
+    Block,
+    Claim,
+    ClusterInfo,
+    Handle,
+    Node,
+    ObjectKind,
+    Pod,
+    Pool,
+)
 
 Claims = dict[Address, list[Claim]]
 
@@ -25,7 +36,12 @@ class View(Protocol):
     def vm_is_gone(self, name: str) -> bool:
         """True only when both the VM and the VMI are proven absent."""
 
+    def missing_handles(self, names: Collection[str]) -> Collection[str]: ...
+
     def claims(self, span: Span) -> Claims: ...
+
+    @property
+    def index(self) -> "Index": ...
 
     def pools(self) -> Collection[Pool]: ...
 
@@ -35,6 +51,34 @@ class View(Protocol):
 
     def blocks_with_node(self, name: str) -> Iterable[str]:
         """Blocks that are affine to the node, or hold an allocation naming it."""
+
+
+class Index(Protocol):
+    """What no read of one object can show, so it is always the cache's answer."""
+
+    # Why each Ready node whose Lease has been read to no avail counts as not heard from.
+    silent_nodes: dict[str, str]
+
+    @property
+    def unseen(self) -> Collection[str]:
+        """The plural of each kind that a dump or a Role keeps from us."""
+
+    @property
+    def info(self) -> ClusterInfo | None: ...
+
+    def handle(self, name: str) -> Handle | None: ...
+
+    def affinities_of(self, block: str) -> Sequence[Affinity]: ...
+
+    def pods_in_sandbox(self, sandbox: str) -> list[str]: ...
+
+    def blocks_overlapping(self, span: Span) -> list[str]: ...
+
+    def is_reserved(self, address: Address) -> bool: ...
+
+
+def knows_every_pool(view: View) -> bool:
+    return ObjectKind.POOL not in view.index.unseen and not any(p.unreadable for p in view.pools())
 
 
 class Booking(NamedTuple):
@@ -50,17 +94,19 @@ def bookings(block: Block) -> list[Booking]:
     return [Booking(block, span.first + a.ordinal, a) for a in block.allocations] if span else []
 
 
-class _Index(NamedTuple):
+class _Contents(NamedTuple):
     by_handle: dict[str, list[Booking]]
     by_pod: dict[str, list[Booking]]
 
 
 class Lookups:
+    """A view's blocks and bookings, each fetched and indexed once."""
+
     def __init__(self, view: View) -> None:
         self.view = view
         self._blocks: dict[str, Block | None] = {}
         self._claims: dict[str, Claims] = {}
-        self._indexes: dict[str, _Index] = {}
+        self._contents: dict[str, _Contents] = {}
         self._node_blocks: dict[tuple[str, str], list[str]] = {}
         self._lowest: dict[tuple[str, int], Address | None] = {}
 
@@ -72,7 +118,7 @@ class Lookups:
         """Lets one judge walk a whole cluster: only its small conclusions stay."""
         self._blocks.clear()
         self._claims.clear()
-        self._indexes.clear()
+        self._contents.clear()
 
     def block(self, name: str) -> Block | None:
         if name not in self._blocks:
@@ -88,6 +134,11 @@ class Lookups:
             self._claims[block.name] = self.view.claims(span) if span else {}
         return self._claims[block.name]
 
+    def bookings_at(self, address: Address) -> list[Booking]:
+        """More than one where blocks overlap."""
+        blocks = self.blocks(self.view.index.blocks_overlapping(Span(address, address)))
+        return [b for block in blocks for b in bookings(block) if b.address == address]
+
     def is_foreign(self, name: str) -> bool:
         node = self.view.node(name) if name else None
         return bool(node and node.foreign)
@@ -99,7 +150,7 @@ class Lookups:
         return self.blocks({*self.view.blocks_with_handle(name), *named})
 
     def handle_bookings(self, block: Block, name: str) -> list[Booking]:
-        return self._index(block).by_handle.get(name, [])
+        return self._contents_of(block).by_handle.get(name, [])
 
     def lowest_address(self, handle: str, family: int) -> Address | None:
         if (handle, family) not in self._lowest:
@@ -110,7 +161,9 @@ class Lookups:
 
     def pod_bookings(self, pod: str) -> list[Booking]:
         blocks = self.blocks(self.view.blocks_with_pod(pod))
-        return [booking for block in blocks for booking in self._index(block).by_pod.get(pod, ())]
+        return [
+            booking for block in blocks for booking in self._contents_of(block).by_pod.get(pod, ())
+        ]
 
     def node_blocks(self, node: str, pool: Pool) -> list[str]:
         """The names of the pool's blocks that may be the node's, lowest address first."""
@@ -120,10 +173,10 @@ class Lookups:
             self._node_blocks[node, pool.name] = [name for _, name in sorted(inside)]
         return self._node_blocks[node, pool.name]
 
-    def _index(self, block: Block) -> _Index:
-        if block.name not in self._indexes:
-            index = self._indexes[block.name] = _Index({}, {})
+    def _contents_of(self, block: Block) -> _Contents:
+        if block.name not in self._contents:
+            index = self._contents[block.name] = _Contents({}, {})
             for booking in bookings(block):
                 index.by_handle.setdefault(booking.allocation.handle_name, []).append(booking)
                 index.by_pod.setdefault(booking.allocation.pod, []).append(booking)
-        return self._indexes[block.name]
+        return self._contents[block.name]

@@ -17,10 +17,12 @@ _CHUNK_CHARS = 1 << 15
 _LOOKS_LIKE_JSON = re.compile(r'\s*(\{\s*("|\}|$)|\[\s*(\{\s*"|\[|\]|$))')
 # What `2>&1`, `cluster-info dump` and pasting into a ticket put between the objects.
 _NOT_DATA = re.compile(
-    r"\n(?=[=A-Ze`$/])(?:==== START (?P<logs>logs for container .* ====)"
+    r"\n(?=[^\s\"{}-])(?:==== START (?P<logs>logs for container .* ====)"
     r"|(?P<failure>(?:Error from server|error: |Unable to connect to|The connection to the).*)"
     r"|(?:Warning: |WARNING: |[IWE]\d{4} \d\d:\d\d:\d\d|No resources found|Cluster info dumped).*"
-    r"|(?:```|\$ |//).*)"
+    r"|(?:```|[$%>\u276f\u279c] |//).*"
+    # A shell's prompt, with or without a command.
+    r"|(?:\(\S+\) )?(?:\[?[\w.-]+@[\w.-]+|\w*sh-\d|PS \w:).{0,200}?[#$%>](?: .*|(?=\n|$)))"
 )
 _SEPARATOR = re.compile(r"^---$", re.MULTILINE)
 

@@ -5,12 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec.structs import replace
+
 from ipamgc import config
 from ipamgc.cache import usability
 from ipamgc.cache.cache import Cache
 from ipamgc.cache.tables import PlainTable, Table
-from ipamgc.core.findings import Finding, Kind
-from ipamgc.core.model import Block, ClusterInfo, ObjectKind, Record
+from ipamgc.core.model import Block, ClusterInfo, ObjectKind, Pod, Record
+from ipamgc.core.symptoms import SHAPES, Symptoms
 from ipamgc.datastore import kubernetes
 from ipamgc.datastore.decoders.codecs import CODECS
 from ipamgc.dumps import limits
@@ -19,6 +21,8 @@ from ipamgc.dumps.limits import DumpError
 from ipamgc.dumps.objects import Body, objects
 from ipamgc.dumps.walk import Found, Walk
 
+_SYMPTOM_GROUPS = ("", "networking.k8s.io", kubernetes.V1.group, kubernetes.V3.group)
+_IPAM = (ObjectKind.POOL, ObjectKind.BLOCK, ObjectKind.AFFINITY, ObjectKind.HANDLE)
 _SKIPPED = {
     ObjectKind.HANDLE: ("handles", "orphan-handle and missing-handle"),
     ObjectKind.AFFINITY: ("block affinities", "stale-affinity"),
@@ -38,15 +42,10 @@ def dump_command(api: kubernetes.CalicoApi) -> str:
 class Dump:
     cache: Cache
     config: Body | None
+    symptoms: Symptoms
     warnings: list[str] = field(default_factory=list)
     # Unix seconds, where the dump says.
     saved_at: int | None = None
-
-    def can_tell(self, finding: Finding) -> bool:
-        """False for a finding that only shows what the dump left out."""
-        if finding.kind is Kind.MISSING_HANDLE:
-            return ObjectKind.HANDLE not in self.cache.unseen
-        return finding.reason != "pool-deleted" or ObjectKind.POOL not in self.cache.unseen
 
 
 def _loosely(word: str) -> str:
@@ -66,6 +65,7 @@ class _Loader:
         self._spellings = {(_loosely(g), _loosely(k)): (g, k) for g, k in self._tables}
         self.coverage, self._budget = Coverage(), limits.Budget()
         self.config: Body | None = None
+        self.symptoms = Symptoms()
         self._count, self._file = 0, ""
         # The file that each block, and the ClusterInformation, came from.
         self._origins: dict[tuple[Table[Any], str], str] = {}
@@ -79,6 +79,11 @@ class _Loader:
                 self.config = body
             elif table := self._tables.get((group, kind)):
                 self._put(table, body)
+            elif kind in SHAPES and group in _SYMPTOM_GROUPS:
+                try:
+                    self.symptoms.add(body)
+                except (ValueError, AttributeError) as error:
+                    raise DumpError(f"{self._file}: cannot take in a {kind}: {error}") from None
             elif "items" in body or kind.endswith("List"):
                 table = self._tables.get((group, kind.removesuffix("List")))
                 self.coverage.end_list(self._file, body, table.kind if table else None)
@@ -116,6 +121,9 @@ class _Loader:
             raise DumpError(
                 f"{self._file}: cannot take in one of its {table.kind}: {why}"
             ) from None
+        if isinstance(record, Pod) and record.sandbox_lost_at:
+            # A dump leaves the second witness out. Nothing is freed on a dump's word.
+            record = replace(record, loss_confirmed=True)
         if isinstance(record, Block | ClusterInfo):
             self._refuse_a_second(table, record)
         table.put(record)
@@ -176,9 +184,7 @@ def _refuse_unusable(cache: Cache, api: kubernetes.CalicoApi, coverage: Coverage
             f"The dump has no {' and no '.join(missing)}, so nothing can be judged.{hint} "
             f"Make a full one with `ipamgc dump > dump.json`, or with: {dump_command(api)}"
         )
-    if not cache.block_table.count and (
-        problem := usability.foreign_ipam(cache, host_local=False, info_required=False)
-    ):
+    if not cache.block_table.count and (problem := usability.other_ipam(cache)):
         raise DumpError(problem)
 
 
@@ -192,6 +198,15 @@ def load(paths: list[str], progress: Callable[[str, int], None] = lambda what, n
     coverage.refuse_missing_pages()
     api = _choose(loader.caches)
     cache = loader.caches[api]
+    annotated = any(pod.annotated for pod in cache.pod_table.sample_of_claimants(100))
+    if (
+        annotated
+        and cache.info
+        and cache.info.kubernetes_datastore
+        and coverage.seen.isdisjoint(_IPAM)
+    ):
+        warnings.append("The dump has no pools, blocks or handles, so they are taken to be lost")
+        coverage.seen.update(_IPAM)
     try:
         _refuse_unusable(cache, api, coverage)
     except DumpError as error:
@@ -202,5 +217,9 @@ def load(paths: list[str], progress: Callable[[str, int], None] = lambda what, n
         if kind in cache.unseen:
             warnings.append(f"The dump has no {name}, so these checks were skipped: {checks}")
     return Dump(
-        cache, loader.config, warnings + coverage.judge_namespaces(cache), coverage.saved_at
+        cache,
+        loader.config,
+        loader.symptoms,
+        warnings + coverage.judge_namespaces(cache),
+        coverage.saved_at,
     )

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import msgspec
 from msgspec import inspect
 
+from ipamgc.core.symptoms import SHAPES
 from ipamgc.datastore.decoders.codecs import CODECS, READ_ANNOTATIONS
 from ipamgc.dumps import limits
 from ipamgc.dumps.files import Piece, Text
@@ -31,7 +32,7 @@ def _fields(shape: inspect.Type) -> Fields:
         case inspect.StructType():
             return {
                 field.encode_name: dict.fromkeys(sorted(READ_ANNOTATIONS))
-                if field.encode_name == "annotations"
+                if field.encode_name == "annotations" and _fields(field.type) is None
                 else _fields(field.type)
                 for field in shape.fields
                 # They name a pod's environment variables, and only a write needs them.
@@ -47,7 +48,8 @@ def _fields(shape: inspect.Type) -> Fields:
 
 
 FIELDS = {kind: _fields(inspect.type_info(codec.shape)) for kind, codec in CODECS.items()}
-FIELDS_OF_ANY_KIND = reduce(_union, FIELDS.values())
+SYMPTOM_FIELDS = {kind: _fields(inspect.type_info(shape)) for kind, shape in SHAPES.items()}
+FIELDS_OF_ANY_KIND = reduce(_union, [*FIELDS.values(), *SYMPTOM_FIELDS.values()])
 
 
 def only(fields: Fields, value: Any) -> Any:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ipamgc.core.addresses import Address, parse_address
-from ipamgc.core.findings import GARBAGE, Kind
+from ipamgc.core.catalogue import Kind
 from ipamgc.dumps.files import Text, open_text
 from ipamgc.dumps.json_pieces import json_pieces
 from ipamgc.dumps.limits import MAX_OBJECTS, DumpError
@@ -52,7 +52,7 @@ def _add(key: str | None, value: Any, suspects: Suspects) -> None:
     if key == "findings":
         if value["kind"] == Kind.LEAKED_ADDRESS:
             suspects.addresses.add(parse_address(value["ip"]))
-        elif value["kind"] in GARBAGE:
+        elif value["kind"] in (Kind.EMPTY_BLOCK, Kind.ORPHAN_HANDLE, Kind.STALE_AFFINITY):
             suspects.objects.add((Kind(value["kind"]), _name(value["name"])))
     elif key == "allocations":
         ip, allocations = value

@@ -1,4 +1,8 @@
-"""Books the addresses of one block: affinity if the block is new, handles, then the block."""
+"""Books the addresses of one block: affinity if the block is new, handles, then the block.
+
+The block is what restores routes and prevents duplicates. So where many are lost, absent handles
+are left out, and are made afterwards as `missing-handle`. A DEL in between leaves a plain leak.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,21 +13,23 @@ import structlog
 
 from ipamgc.cache.fresh import FreshView
 from ipamgc.core import edits
-from ipamgc.core.addresses import Span
-from ipamgc.core.faults import block_faults, blockless_faults
-from ipamgc.core.findings import Finding, Kind
+from ipamgc.core.addresses import Span, span_of_name
+from ipamgc.core.catalogue import Remedy
+from ipamgc.core.faults import holders
+from ipamgc.core.findings import Finding
 from ipamgc.core.model import ObjectKind
-from ipamgc.core.pools import block_span_at, pool_of
-from ipamgc.core.repairs import Repair, Repairer
+from ipamgc.core.repairs import NewAllocation, Repairer
 from ipamgc.core.verdicts import Judge
 from ipamgc.datastore.protocol import Stored
 from ipamgc.engine import collect
-from ipamgc.engine.writer import Action, Writes
+from ipamgc.engine.writer import Action, Writer
 from ipamgc.errors import RequestError
 from ipamgc.timing import for_each, wall_clock
 
 log = structlog.get_logger()
 
+# Up to this many addresses of a block are booked in Calico's own order, handles first.
+_FEW = 4
 _WINDOWS_RESERVATION = {
     "handle_id": "windows-reserved-ipam-handle",
     "secondary": {"note": "windows host rsvd"},
@@ -33,50 +39,51 @@ _WINDOWS_RESERVATION = {
 class BookAddresses(Action):
     # All at once: a new block draws the traffic of every address in it, booked or not.
     batch = 1 << 16
-    urgent = True
+    rank = 0
 
     async def read_first(self, fresh: FreshView) -> None:
         # A DEL blanks the pod before it frees the address, so a pod read after the block shows it.
         await fresh.settle(lambda judge: judge.block(self.name))
 
     def judge_again(self, judge: Judge) -> list[Finding]:
-        repairer, suspected = self._repairer(judge), {finding.key for finding in self.suspects}
-        found = [f for f in self._faults(judge) if f.key in suspected and not repairer.refusal(f)]
+        repairer = self._repairer(judge)
+        found = [f for f in super().judge_again(judge) if not repairer.refusal(f)]
         for finding in found:
-            judge.handle_blocks(self.store.handle_name(repairer.repair(finding).handle))
+            if not self._handle_can_wait(finding, handle := repairer.repair(finding).handle):
+                judge.handle_blocks(self.store.handle_name(handle))
             if finding.handle:
                 judge.view.handle(self.store.handle_name(finding.handle))
         if found and not judge.block(self.name):
-            self._owner(judge, found)
+            self._owner(judge)
         return found
 
     def _repairer(self, judge: Judge) -> Repairer:
-        return Repairer(judge, self.cache, self.repair_options, self.store.handle_name)
+        return Repairer(judge, self.policy.repair_options, self.store.handle_name)
 
-    def _span(self, judge: Judge) -> Span | None:
-        if block := judge.block(self.name):
-            return block.span
-        address = self.suspects[0].address or 0
-        pool = pool_of(judge.view.pools(), Span(address, address))
-        return block_span_at(pool, address) if pool else None
+    def _handle_can_wait(self, finding: Finding, handle_id: str) -> bool:
+        """One that exists cannot: nothing would show later that it fails to name this block."""
+        many = finding.reason == "no-block" or len(self.suspects) > _FEW
+        absent = not self.cache.handle(self.store.handle_name(handle_id))
+        return many and absent and finding.traits.remedy is Remedy.BOOK
 
-    def _faults(self, judge: Judge) -> list[Finding]:
-        if block := judge.block(self.name):
-            lost = (f.handle for f in self.suspects if f.kind is Kind.MISSING_HANDLE)
-            names = map(self.store.handle_name, lost)
-            return block_faults(judge, block, {n for n in names if not judge.view.handle(n)})
-        span = self._span(judge)
-        claims = judge.view.claims(span) if span else {}
-        return [f for held in claims.items() for f in blockless_faults(judge.view, *held)]
+    @property
+    def _span(self) -> Span:
+        span = span_of_name(self.name)
+        assert span
+        return span
 
-    def _owner(self, judge: Judge, findings: Sequence[Finding]) -> str:
-        """Of a new block: the node that an affinity names, else the one with most of it."""
+    def _owner(self, judge: Judge) -> str:
+        """Of a new block: the node that an affinity names, else one whose tunnel is in it, else the
+        one with most holders, whether or not they are booked now."""
         view = judge.view
-        known = (view.affinity(a.name) for a in self.cache.affinity_table.find(self.name))
+        known = (view.affinity(a.name) for a in self.cache.affinities_of(self.name))
         named = [a for a in known if a and not a.deleted and not a.virtual and view.node(a.node)]
-        named.sort(key=lambda affinity: (affinity.state != "confirmed", affinity.node))
-        counts = Counter(sorted(finding.node for finding in findings))
-        return named[0].node if named else counts.most_common(1)[0][0]
+        if named:
+            return min(named, key=lambda a: (a.state != "confirmed", a.node)).node
+        claims = view.claims(self._span).items()
+        held = [c for pair in claims for c in holders(view, *pair, None) if view.node(c.node)]
+        counts, tunnels = Counter(c.node for c in held), {c.node for c in held if not c.pod}
+        return min(tunnels or counts, key=lambda node: (-counts[node], node), default="")
 
     def former(self, finding: Finding, fresh: FreshView) -> edits.Spec:
         block = fresh.stored(ObjectKind.BLOCK, self.name)
@@ -87,17 +94,17 @@ class BookAddresses(Action):
         former = edits.former_attributes(block.spec, ordinal) if booked else {"ordinal": ordinal}
         return {**former, "lastWriter": block.last_writer} if block.last_writer else former
 
-    async def write(self, due: Sequence[Finding], fresh: FreshView, writes: Writes) -> None:
+    async def write(self, due: Sequence[Finding], fresh: FreshView, writer: Writer) -> None:
         judge, block = Judge(fresh), fresh.stored(ObjectKind.BLOCK, self.name)
-        repairer, span = self._repairer(judge), self._span(judge)
-        assert span
-        repairs = [((f.address or 0) - span.first, repairer.repair(f)) for f in due]
-        bookings = {ordinal: _attribute(repair) for ordinal, repair in repairs if repair.owner}
-        owner = "" if block else self._owner(judge, due)
+        repairer, span = self._repairer(judge), block.record.span if block else self._span
+        repairs = [(finding, repairer.repair(finding)) for finding in due]
+        bookings = {(f.address or 0) - span.first: _attribute(r) for f, r in repairs if r.owner}
+        whole = [(f, r) for f, r in repairs if not self._handle_can_wait(f, r.handle)]
+        owner = "" if block else self._owner(judge)
         before = block.spec if block else self._new_block(judge, span, owner)
         after, cidr = edits.book_ordinals(before, bookings), before["cidr"]
         if not block:
-            await collect.claim(writes, self.store.affinity_name(owner, cidr), owner, cidr)
+            await collect.claim(writer, self.store.affinity_name(owner, cidr), owner, cidr)
 
         held = (after["attributes"][index] for index in after["allocations"] if index is not None)
         ids = (attribute.get("handle_id", "").partition("\r")[0] for attribute in held)
@@ -111,19 +118,21 @@ class BookAddresses(Action):
             }
             wanted[cidr] = counts[name]
             handle = fresh.stored(ObjectKind.HANDLE, name)
-            await collect.count_at_least(writes, name, handle_id, handle, +Counter(wanted))
+            await collect.count_at_least(writer, name, handle_id, handle, +Counter(wanted))
 
-        await for_each(sorted({repair.handle for _, repair in repairs}), count_up)
+        await for_each(sorted({repair.handle for _, repair in whole}), count_up)
         if block is None:
-            await writes.create(ObjectKind.BLOCK, self.name, after)
+            await writer.create(ObjectKind.BLOCK, self.name, after)
         elif bookings:
-            await writes.update(block, after)
-        writes.done()
+            await writer.update(block, after)
+        writer.done()
         if block is None:
-            await collect.confirm(writes, self.store.affinity_name(owner, cidr), owner, cidr)
+            await collect.confirm(writer, self.store.affinity_name(owner, cidr), owner, cidr)
         else:
-            await self._count_down_displaced(block, bookings, fresh, writes)
-        await for_each([finding for finding in due if finding.pod], lambda f: _look_back(f, writes))
+            await self._count_down_displaced(block, bookings, fresh, writer)
+        await for_each(
+            [finding for finding, _ in whole if finding.pod], lambda f: _look_back(f, writer)
+        )
 
     def _new_block(self, judge: Judge, span: Span, owner: str) -> edits.Spec:
         claimed = {address - span.first for address in judge.view.claims(span)}
@@ -137,7 +146,7 @@ class BookAddresses(Action):
         return edits.book_ordinals(block, dict.fromkeys(reserved, _WINDOWS_RESERVATION))
 
     async def _count_down_displaced(
-        self, block: Stored, bookings: dict[int, edits.Spec], fresh: FreshView, writes: Writes
+        self, block: Stored, bookings: dict[int, edits.Spec], fresh: FreshView, writer: Writer
     ) -> None:
         displaced = Counter(
             a.handle_name
@@ -145,20 +154,24 @@ class BookAddresses(Action):
             if a.ordinal in bookings
             and a.handle_name != self.store.handle_name(bookings[a.ordinal]["handle_id"])
         )
-        await collect.count_down(writes, fresh, block.record.cidr, displaced)
+        await collect.count_down(writer, fresh, block.record.cidr, displaced)
 
 
-def _attribute(repair: Repair) -> edits.Spec:
+class CreateHandles(BookAddresses):
+    rank = 1
+
+
+def _attribute(repair: NewAllocation) -> edits.Spec:
     now = datetime.fromtimestamp(wall_clock(), UTC).strftime("%Y-%m-%d %H:%M:%S.%f +0000 UTC")
     owner = repair.owner or {}
     secondary = {**owner, "timestamp": now} if "pod" in owner else owner
     return {"handle_id": repair.handle, "secondary": secondary}
 
 
-async def _look_back(finding: Finding, writes: Writes) -> None:
+async def _look_back(finding: Finding, writer: Writer) -> None:
     """A DEL between our reads and our write has missed the booking. It is then an ordinary leak."""
     with suppress(RequestError):
-        pod = await writes.read(ObjectKind.POD, finding.pod)
+        pod = await writer.read(ObjectKind.POD, finding.pod)
         if pod is None or pod.record.claim.stale or finding.address not in pod.record.claims:
             log.info(
                 "the pod ended during its repair; its address is now a leak", **finding.as_json()

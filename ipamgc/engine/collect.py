@@ -10,14 +10,14 @@ import structlog
 from ipamgc.cache.fresh import FreshView
 from ipamgc.core import edits, garbage
 from ipamgc.core.addresses import block_name, parse_cidr
+from ipamgc.core.catalogue import Kind, Remedy
 from ipamgc.core.edits import Spec
-from ipamgc.core.findings import Finding, Kind
-from ipamgc.core.garbage import needs_confirming
+from ipamgc.core.findings import Finding
 from ipamgc.core.model import Block, ObjectKind, Owner
 from ipamgc.core.times import format_rfc3339
-from ipamgc.core.verdicts import Judge
+from ipamgc.core.verdicts import SANDBOX_LOST, Judge
 from ipamgc.datastore.protocol import Stored
-from ipamgc.engine.writer import Action, Writes, present
+from ipamgc.engine.writer import Action, Writer
 from ipamgc.errors import ConflictError, RequestError
 from ipamgc.timing import for_each, wall_clock
 
@@ -27,18 +27,22 @@ def ordinal_of(finding: Finding) -> int:
 
 
 class FreeAddresses(Action):
+    """The block first, then the handles' counts."""
+
     _written: Block | None = None
 
-    def judge_again(self, judge: Judge) -> list[Finding]:
-        block, addresses = judge.block(self.name), {finding.address for finding in self.suspects}
-        return garbage.address_garbage(judge, block, addresses) if block else []
-
     def former(self, finding: Finding, fresh: FreshView) -> edits.Spec:
-        block = present(fresh, ObjectKind.BLOCK, self.name)
+        block = fresh.present(ObjectKind.BLOCK, self.name)
         return edits.former_attributes(block.spec, ordinal_of(finding))
 
-    async def write(self, due: Sequence[Finding], fresh: FreshView, writes: Writes) -> None:
-        block, cidr = present(fresh, ObjectKind.BLOCK, self.name), due[0].block
+    async def write(self, due: Sequence[Finding], fresh: FreshView, writer: Writer) -> None:
+        block, cidr = fresh.present(ObjectKind.BLOCK, self.name), due[0].block
+        # As the CNI's DEL does. Else policies that admit such a pod would admit the next holder.
+        for name in sorted(
+            {finding.pod for finding in due if finding.reason == SANDBOX_LOST.reason}
+        ):
+            if (pod := fresh.present(ObjectKind.POD, name)).record.annotated:
+                await writer.forget_sandbox(pod)
         ordinals = set(map(ordinal_of, due))
         leaks = {ordinal_of(finding) for finding in due if finding.kind is Kind.LEAKED_ADDRESS}
         cool = leaks if self.cache.ipam_config.cooldown_seconds > 0 else set()
@@ -46,14 +50,22 @@ class FreeAddresses(Action):
             block.spec, free=ordinals - cool, cool=cool, released_at=format_rfc3339(wall_clock())
         )
         # If the reply is lost, nothing is subtracted: the CNI may have freed these instead.
-        if block.record.affinity or edited["attributes"] or fresh.claims(parse_cidr(cidr)):
-            self._written = (await writes.update(block, edited)).record
+        emptied = Finding(
+            kind=Kind.EMPTY_BLOCK,
+            reason="no-affinity",
+            name=self.name,
+            block=cidr,
+            pool=due[0].pool,
+        )
+        stays = block.record.affinity or edited["attributes"] or fresh.claims(parse_cidr(cidr))
+        if stays or not self.policy.scope.covers(emptied):
+            self._written = (await writer.update(block, edited)).record
         else:
-            await writes.delete(block)
-        writes.done()
+            await writer.delete(block)
+        writer.done()
 
         freed = Counter(a.handle_name for a in block.record.allocations if a.ordinal in leaks)
-        await count_down(writes, fresh, cidr, freed)
+        await count_down(writer, fresh, cidr, freed)
 
     def follow_up(self) -> Finding | None:
         block = self._written
@@ -64,38 +76,39 @@ class FreeAddresses(Action):
 
 
 class DeleteBlock(Action):
+    """Its affinity is marked, then the block goes, then the affinity."""
+
     decisive_writes = 2
 
     @cached_property
     def _affinities(self) -> list[str]:
-        return [affinity.name for affinity in self.cache.affinity_table.find(self.name)]
+        return [affinity.name for affinity in self.cache.affinities_of(self.name)]
 
-    def judge_again(self, judge: Judge) -> list[Finding | None]:
+    def judge_again(self, judge: Judge) -> list[Finding]:
         for name in self._affinities:
             judge.view.affinity(name)
-        block = judge.block(self.name)
-        return [garbage.empty_block(judge, block)] if block else []
+        return super().judge_again(judge)
 
     def former(self, finding: Finding, fresh: FreshView) -> Spec:
-        spec = present(fresh, ObjectKind.BLOCK, self.name).spec
+        spec = fresh.present(ObjectKind.BLOCK, self.name).spec
         return {key: spec.get(key) for key in ("cidr", "affinity", "attributes")}
 
-    async def write(self, due: Sequence[Finding], fresh: FreshView, writes: Writes) -> None:
-        block = present(fresh, ObjectKind.BLOCK, self.name)
+    async def write(self, due: Sequence[Finding], fresh: FreshView, writer: Writer) -> None:
+        block = fresh.present(ObjectKind.BLOCK, self.name)
         affinities = (fresh.stored(ObjectKind.AFFINITY, name) for name in self._affinities)
         own = next((a for a in affinities if a and a.record.node == due[0].node), None)
-        marked = own and await mark(writes, own)
+        marked = own and await mark(writer, own)
         try:
-            await writes.delete(block)
+            await writer.delete(block)
         except (ConflictError, RequestError):
             # If this fails too, a later pass finds the affinity left marked.
-            if own and marked and await writes.read(ObjectKind.BLOCK, self.name):
-                await unmark(writes, own, marked)
+            if own and marked and await writer.read(ObjectKind.BLOCK, self.name):
+                await unmark(writer, own, marked)
             raise
-        writes.done()
+        writer.done()
         if marked:
             with suppress(ConflictError):  # The CNI is claiming the block anew.
-                await writes.delete(marked, decisive=False)
+                await writer.delete(marked, decisive=False)
 
 
 log = structlog.get_logger()
@@ -104,48 +117,45 @@ _TRIES = 5
 
 
 class DeleteHandle(Action):
-    def judge_again(self, judge: Judge) -> list[Finding | None]:
-        return [garbage.orphan_handle(judge, self.name)]
-
     def former(self, finding: Finding, fresh: FreshView) -> edits.Spec:
-        return present(fresh, ObjectKind.HANDLE, self.name).spec
+        return fresh.present(ObjectKind.HANDLE, self.name).spec
 
-    async def write(self, due: Sequence[Finding], fresh: FreshView, writes: Writes) -> None:
-        await writes.delete(present(fresh, ObjectKind.HANDLE, self.name))
-        writes.done()
+    async def write(self, due: Sequence[Finding], fresh: FreshView, writer: Writer) -> None:
+        await writer.delete(fresh.present(ObjectKind.HANDLE, self.name))
+        writer.done()
 
 
 async def count_at_least(
-    writes: Writes, name: str, handle_id: str, handle: Stored | None, wanted: Mapping[str, int]
+    writer: Writer, name: str, handle_id: str, handle: Stored | None, wanted: Mapping[str, int]
 ) -> None:
     """Unlike adding, this can be done again after a crash or a conflict, and counts only once."""
     for _ in range(_TRIES):
         try:
             if handle and handle.record.deleted:
-                await writes.delete(handle, decisive=False)
+                await writer.delete(handle, decisive=False)
             if handle is None or handle.record.deleted:
                 spec = {"handleID": handle_id, "block": dict(wanted), "deleted": False}
-                await writes.create(ObjectKind.HANDLE, name, spec, decisive=False)
+                await writer.create(ObjectKind.HANDLE, name, spec, decisive=False)
                 return
             counts = Counter[str](handle.spec.get("block"))
             if not counts >= Counter(wanted):
                 spec = {**handle.spec, "block": dict(counts | Counter(wanted))}
-                await writes.update(handle, spec, decisive=False)
+                await writer.update(handle, spec, decisive=False)
             return
         except ConflictError:
-            handle = await writes.read(ObjectKind.HANDLE, name)
+            handle = await writer.read(ObjectKind.HANDLE, name)
     raise ConflictError(f"handle {name} keeps changing")
 
 
-async def count_down(writes: Writes, fresh: FreshView, cidr: str, freed: Mapping[str, int]) -> None:
+async def count_down(writer: Writer, fresh: FreshView, cidr: str, freed: Mapping[str, int]) -> None:
     async def one(name: str) -> None:
         if name and (handle := fresh.stored(ObjectKind.HANDLE, name)):
-            await _subtract(writes, handle, cidr, freed[name])
+            await _subtract(writer, handle, cidr, freed[name])
 
     await for_each(freed, one)
 
 
-async def _subtract(writes: Writes, handle: Stored, cidr: str, count: int) -> None:
+async def _subtract(writer: Writer, handle: Stored, cidr: str, count: int) -> None:
     """Giving up is safe: a count that is too high only leaves work for the orphan sweep."""
     name = handle.record.name
     current: Stored | None = handle
@@ -157,12 +167,12 @@ async def _subtract(writes: Writes, handle: Stored, cidr: str, count: int) -> No
             edited = edits.subtract_from_handle(current.spec, cidr, count)
             try:
                 if edited["block"]:
-                    await writes.update(current, edited, decisive=False)
+                    await writer.update(current, edited, decisive=False)
                 else:
-                    await writes.delete(current, decisive=False)
+                    await writer.delete(current, decisive=False)
                 return
             except ConflictError:
-                current = await writes.read(ObjectKind.HANDLE, name)
+                current = await writer.read(ObjectKind.HANDLE, name)
         problem = "it keeps changing"
     except (RequestError, ValueError) as error:
         problem = str(error)
@@ -175,66 +185,60 @@ _MARKED = "pendingDeletion"
 class SettleAffinity(Action):
     decisive_writes = 2
 
-    def judge_again(self, judge: Judge) -> list[Finding | None]:
-        # Deleting and confirming have different waits, so neither may stand in for the other.
-        found, was = garbage.stale_affinity(judge, self.name), self.suspects[0]
-        confirming = found and (needs_confirming(found) or needs_confirming(was))
-        return [] if found and confirming and found.reason != was.reason else [found]
-
     def former(self, finding: Finding, fresh: FreshView) -> Spec:
-        return present(fresh, ObjectKind.AFFINITY, self.name).spec
+        return fresh.present(ObjectKind.AFFINITY, self.name).spec
 
-    async def write(self, due: Sequence[Finding], fresh: FreshView, writes: Writes) -> None:
-        finding, affinity = due[0], present(fresh, ObjectKind.AFFINITY, self.name)
-        if needs_confirming(finding):
-            await writes.update(affinity, {**affinity.spec, "state": "confirmed"})
+    async def write(self, due: Sequence[Finding], fresh: FreshView, writer: Writer) -> None:
+        finding, affinity = due[0], fresh.present(ObjectKind.AFFINITY, self.name)
+        if finding.traits.remedy is Remedy.CONFIRM:
+            await writer.update(affinity, {**affinity.spec, "state": "confirmed"})
         elif finding.reason == garbage.TOMBSTONE:
-            await writes.delete(affinity)
+            await writer.delete(affinity)
         else:
             # The CNI can reuse a confirmed affinity without changing it, so its version proves
             # nothing until it is marked and the block is read once more.
-            marked = await mark(writes, affinity)
-            block = await writes.read(ObjectKind.BLOCK, block_name(finding.block))
+            marked = await mark(writer, affinity)
+            block = await writer.read(ObjectKind.BLOCK, block_name(finding.block))
             if not garbage.why_affinity_is_stale(finding.node, block.record if block else None):
-                await unmark(writes, affinity, marked)
+                await unmark(writer, affinity, marked)
                 return
-            await writes.delete(marked)
-        writes.done()
+            await writer.delete(marked)
+        writer.done()
 
 
-async def mark(writes: Writes, affinity: Stored) -> Stored:
+async def mark(writer: Writer, affinity: Stored) -> Stored:
     # Our own mark, if its reply was lost, is as good as a new one.
     if affinity.record.state == _MARKED:
         return affinity
-    return await writes.update(affinity, {**affinity.spec, "state": _MARKED})
+    return await writer.update(affinity, {**affinity.spec, "state": _MARKED})
 
 
-async def unmark(writes: Writes, original: Stored, marked: Stored) -> None:
+async def unmark(writer: Writer, original: Stored, marked: Stored) -> None:
     """Take our mark back, unless someone has written the affinity since."""
     if marked is not original:
         with suppress(ConflictError):
-            await writes.update(marked, original.spec, decisive=False)
+            await writer.update(marked, original.spec, decisive=False)
 
 
-async def claim(writes: Writes, name: str, node: str, cidr: str) -> None:
+async def claim(writer: Writer, name: str, node: str, cidr: str) -> None:
     """Before a block is made. A confirmed affinity stays so, for its route is in use."""
-    await _bring_to("pending", writes, name, node, cidr)
+    await _bring_to("pending", writer, name, node, cidr)
 
 
-async def confirm(writes: Writes, name: str, node: str, cidr: str) -> None:
+async def confirm(writer: Writer, name: str, node: str, cidr: str) -> None:
     """After the block is made. A sweep may have marked or deleted the affinity meanwhile."""
     for _ in range(_TRIES):
         with suppress(ConflictError):
-            await _bring_to("confirmed", writes, name, node, cidr)
+            await _bring_to("confirmed", writer, name, node, cidr)
             return
 
 
-async def _bring_to(state: str, writes: Writes, name: str, node: str, cidr: str) -> None:
-    affinity = await writes.read(ObjectKind.AFFINITY, name)
+async def _bring_to(state: str, writer: Writer, name: str, node: str, cidr: str) -> None:
+    affinity = await writer.read(ObjectKind.AFFINITY, name)
     if affinity and affinity.record.deleted:
-        await writes.delete(affinity, decisive=False)
+        await writer.delete(affinity, decisive=False)
     if affinity is None or affinity.record.deleted:
         spec = {"cidr": cidr, "node": node, "state": state, "type": "host"}
-        await writes.create(ObjectKind.AFFINITY, name, spec, decisive=False)
+        await writer.create(ObjectKind.AFFINITY, name, spec, decisive=False)
     elif affinity.record.state not in (state, "confirmed"):
-        await writes.update(affinity, {**affinity.spec, "state": state}, decisive=False)
+        await writer.update(affinity, {**affinity.spec, "state": state}, decisive=False)

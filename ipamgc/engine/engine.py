@@ -2,27 +2,29 @@
 
 import asyncio
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import replace
 
 import structlog
 
+from ipamgc.cache.changes import Observer
 from ipamgc.cache.mirror import Following, Mirror
-from ipamgc.core.disposition import Entry
-from ipamgc.core.model import Block, Pod
+from ipamgc.core.ledger import Area, Entry
+from ipamgc.core.model import Block, ObjectKind, Pod
 from ipamgc.core.times import parse_duration
+from ipamgc.core.verdicts import Judge
 from ipamgc.datastore.protocol import Datastore
-from ipamgc.engine.executor import Executor, Outcome, Unit
+from ipamgc.engine.executor import Executor, Handled, Unit
+from ipamgc.engine.gates import HiddenPodsError
 from ipamgc.engine.journal import Journal
 from ipamgc.engine.queue import RetryQueue
-from ipamgc.engine.schedule import Controls, Schedule
-from ipamgc.engine.state import EngineState, describe_cache, explain_write_error
-from ipamgc.engine.summary import sum_up
-from ipamgc.engine.survey import Surveyor, area_of
-from ipamgc.errors import RequestError
-from ipamgc.telemetry.metrics import PassResult, SyncMetrics
-from ipamgc.timing import monotonic, wall_clock
+from ipamgc.engine.schedule import Schedule, Settings
+from ipamgc.engine.state import PassResult, State, sum_up
+from ipamgc.engine.survey import Surveyor
+from ipamgc.errors import ApiError
+from ipamgc.telemetry.metrics import SyncMetrics
+from ipamgc.timing import TimeSlice, monotonic
 
 
 class Trigger:
@@ -67,6 +69,8 @@ log = structlog.get_logger()
 
 # A long clean-up is cut into passes, so that metrics and status stay current meanwhile.
 _WRITING_SECONDS = 30
+_SIGNS_OF_USE = ("in-use", "handle-in-use", "unconfirmed")
+_GRANT = ": grant that permission (rbac.readOnly must be false), or turn dry-run on"
 
 
 class Engine:
@@ -75,59 +79,73 @@ class Engine:
     def __init__(
         self,
         store: Datastore,
-        controls: Controls,
+        settings: Settings,
         *,
         journal: Journal,
         metrics: SyncMetrics,
         on_pass: Callable[[], None],
         on_block_changed: Callable[[Block | None, Block | None], None] = lambda old, new: None,
     ) -> None:
-        self._store, self._journal, self._metrics = store, journal, metrics
-        self._on_pass, self._on_block_changed = on_pass, on_block_changed
-        self.pod_source = controls.spec.pod_source
-        self._trigger = Trigger(lambda: parse_duration(controls.spec.sync.min_interval))
+        self._journal, self._metrics, self._on_pass = journal, metrics, on_pass
+        self.pod_source = settings.spec.pod_source
+        self._trigger = Trigger(lambda: parse_duration(settings.spec.sync.min_interval))
         self._mirror = Mirror(
             store,
-            self,
+            Observer(self._cache_changed, self._node_changed, self._pod_changed, on_block_changed),
             Following(self.pod_source),
-            lambda: parse_duration(controls.spec.sync.full_scan_interval),
+            lambda: parse_duration(settings.spec.sync.full_scan_interval),
         )
-        self._cache = self._mirror.cache
-        self._surveyor = Surveyor(self._cache, self._vm_is_gone)
+        self.cache = self._mirror.cache
+        self._surveyor = Surveyor(self.cache, store)
         self._ledger = self._surveyor.ledger
-        self._schedule = Schedule(store, self._mirror, self._surveyor, controls)
-        executor = Executor(store, self._mirror, self._schedule, journal)
+        self._schedule = Schedule(store, self._mirror, self._surveyor, settings)
+        executor = Executor(store, self._mirror, self._surveyor, self._schedule, journal)
         self._gates, self._queue = executor.gates, RetryQueue(executor, self._settle)
         self._result: PassResult | None = None
         self._pass_began: float | None = None
         self._writing = asyncio.Lock()
 
     @property
-    def state(self) -> EngineState:
-        mirror, judged = self._mirror, self._result is not None
-        return replace(
-            describe_cache(mirror, self._schedule.scope),
-            datastore_problem=mirror.datastore_problem if judged else "",
-            foreign_ipam=mirror.foreign_ipam if judged else "",
-            gates_open=not self._gates.problem,
-            breaker=self._schedule.breaker,
-            write_error=explain_write_error(self._queue.error),
+    def state(self) -> State:
+        mirror, cache, judged = self._mirror, self.cache, self._result is not None
+        policy, error = self._schedule.policy, self._queue.error
+
+        def unknown(namespaces: frozenset[str]) -> list[str]:
+            seen = judged and cache.namespaces() is not None
+            return sorted(name for name in namespaces if seen and not cache.namespace(name))
+
+        denied = isinstance(error, ApiError) and error.is_denied
+        return State(
+            view_problem=(None if judged else "no pass yet") if mirror.is_ready else mirror.problem,
+            judged=judged,
+            result=None if mirror.foreign_ipam else self._result,
+            datastore_problem=(judged and mirror.datastore_problem) or None,
+            gates_open=not (self._gates.problem or isinstance(error, HiddenPodsError)),
+            locked=cache.info.locked if cache.info else None,
+            breaker=policy.breaker,
+            write_error=f"{error}{_GRANT * denied}" if error else None,
             pass_began=self._pass_began,
-            result=self._result,
+            cached={table.label: table.count for table in cache.tables},
+            unreadable={table.label: table.unreadable for table in cache.tables},
+            relists=Counter({name: max(0, lists - 1) for name, lists in mirror.lists.items()}),
+            unknown_names={
+                "pools": sorted(policy.scope.pools - cache.pool_table.records.keys()) * judged,
+                "namespaces": unknown(policy.scope.namespaces),
+                "keep.namespaces": unknown(policy.scope.kept_namespaces),
+            },
+            namespaces_denied=mirror.is_ready and ObjectKind.NAMESPACE in cache.unseen,
+            strict_affinity=cache.ipam_config.strict_affinity,
             findings=len(self._ledger),
             blocks_judged=self._surveyor.blocks_judged,
         )
 
     def entries(self) -> Iterator[tuple[Entry, float]]:
         """Each current finding, and when it is due."""
-        policy, now, wall = self._schedule.policy, monotonic(), wall_clock()
-        return ((e, self._ledger.due_at(e, policy, now=now, wall=wall)) for e in self._ledger)
+        policy, now = self._schedule.policy, monotonic()
+        return ((e, self._ledger.disposition(e, policy, now).due_at) for e in self._ledger)
 
-    def cache_bytes(self) -> dict[str, int]:
-        return {table.label: table.size_in_bytes() for table in self._cache.tables}
-
-    def controls_changed(self) -> None:
-        self.cache_changed()
+    def settings_changed(self) -> None:
+        self._cache_changed()
         self._trigger.reschedule()
         self._mirror.interval_changed()
 
@@ -139,10 +157,6 @@ class Engine:
         self.stop_taking_work()
         async with self._writing:
             return
-
-    def close(self) -> None:
-        """At once, or this cache would stand beside the next until Python's next collection."""
-        self._cache.close()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
@@ -162,6 +176,7 @@ class Engine:
         self._pass_began = began = monotonic()
         dirty = self._mirror.take_dirty()
         await self._surveyor.survey(dirty, self._mirror.unjudgeable)
+        await self._count_ended_leaks()
         ripe, deadline = await self._schedule.take_ripe()
         result = await self._sum_up(began, dirty.everything)
         if not self._gates.problem:
@@ -169,51 +184,60 @@ class Engine:
             async with self._writing:
                 deadline = min(deadline, await self._queue.work_off(ripe, _WRITING_SECONDS))
                 result = await self._sum_up(began, dirty.everything) if ripe else result
-        self._metrics.passed(result)
+        self._metrics.passed(result.seconds, result.finished)
         log.debug("pass done", seconds=round(result.seconds, 3), full_scan=dirty.everything)
         self._pass_began = None
         return min(deadline, self._mirror.next_full_scan)
 
     async def _sum_up(self, began: float, full_scan: bool) -> PassResult:
-        pools = {pool.name for pool in self._cache.pools()}
-        self._journal.forget_departed(pools, lambda node: self._cache.node(node) is not None)
-        policy = self._schedule.policy
-        self._result = await sum_up(self._surveyor, policy, began, full_scan=full_scan)
+        pools = {pool.name for pool in self.cache.pools()}
+        self._journal.forget_departed(pools, lambda node: self.cache.node(node) is not None)
+        self._result = await sum_up(
+            self._surveyor, self._schedule.policy, began, full_scan=full_scan
+        )
         return self._result
 
-    def _settle(self, unit: Unit, outcome: Outcome) -> None:
+    async def _count_ended_leaks(self) -> None:
+        """What became of the leaks that dry-run found. That shows whether to trust it."""
+        ended, self._ledger.ended_leaks, time_slice = self._ledger.ended_leaks, [], TimeSlice()
+        for entry in () if self._schedule.problem else ended:
+            if not (self._schedule.policy.dry_run or entry.dry_run_logged):
+                continue
+            leak, judge = entry.finding, Judge(self.cache)
+            same = [
+                booking
+                for booking in judge.bookings_at(leak.address or 0)
+                if (booking.allocation.handle, booking.allocation.sequence)
+                == (leak.handle, leak.version)
+            ]
+            if not same:
+                self._journal.freed_elsewhere(leak)
+            elif (
+                entry.dry_run_logged and (verdict := judge.verdict(same[0])).reason in _SIGNS_OF_USE
+            ):
+                self._journal.withdrawn(leak, verdict.why)
+            await time_slice.yield_if_spent()
+
+    def _settle(self, unit: Unit, handled: Handled) -> None:
         for finding in unit:
-            area = area_of(finding)
-            if finding.key in outcome.only_logged and (entry := self._ledger.entry(area, finding)):
+            if finding.key in handled.only_logged and (entry := self._ledger.entry(finding)):
                 entry.dry_run_logged = True
                 continue
             # Dealt with, or no garbage just now: either way its clock is over.
-            self._ledger.forget(area, finding)
-            if finding.key not in outcome.written:
-                self._mirror.mark_dirty(area.kind, area.name)
+            self._ledger.forget(finding, written=finding.key in handled.written)
+            if finding.key not in handled.written:
+                self._mirror.mark_area(Area.of(finding))
 
-    async def _vm_is_gone(self, name: str) -> bool:
-        try:
-            return await self._store.vm_is_gone(name)
-        except RequestError as error:
-            log.warning("cannot look up a VM; keeping its address", vm=name, error=str(error))
-            return False
-
-    # What the mirror tells its observer.
-
-    def cache_changed(self) -> None:
+    def _cache_changed(self) -> None:
         self._metrics.triggers.inc()
         self._trigger.fire()
 
-    def node_appeared(self, name: str) -> None:
-        self._ledger.forget_node(name)
+    def _node_changed(self, name: str, exists: bool) -> None:
+        if exists:
+            self._ledger.node_gone_since.pop(name, None)
+        else:
+            self._ledger.node_gone_since.setdefault(name, monotonic())
+            self._mirror.node_deleted(name)
 
-    def node_deleted(self, name: str) -> None:
-        self._ledger.node_went(name, monotonic())
-        self._mirror.node_deleted(name)
-
-    def pod_changed(self, pod: Pod, blocks: set[str]) -> None:
-        self._surveyor.forget_cleared_leaks(blocks, pod.name, pod.claims)
-
-    def block_changed(self, old: Block | None, new: Block | None) -> None:
-        self._on_block_changed(old, new)
+    def _pod_changed(self, pod: Pod, blocks: set[str]) -> None:
+        self._surveyor.forget_cleared_leaks(blocks, pod)

@@ -8,11 +8,10 @@ from typing import NamedTuple
 import structlog
 
 from ipamgc.core.addresses import Address
+from ipamgc.core.catalogue import REPAIRABLE, Kind, Remedy
 from ipamgc.core.edits import Spec
-from ipamgc.core.findings import ADDRESS_GARBAGE, NO_POOL, Finding, Kind
-from ipamgc.core.garbage import needs_confirming
+from ipamgc.core.findings import NO_POOL, Finding
 from ipamgc.core.model import ObjectKind
-from ipamgc.core.repairs import REPAIRABLE
 from ipamgc.errors import ConflictError, GoneError
 from ipamgc.timing import monotonic
 
@@ -20,7 +19,7 @@ log = structlog.get_logger()
 
 _MEMORY_SECONDS = 3600
 _MOST_REMEMBERED = 10_000
-_COLLECTOR = "calico-kube-controllers' collector (see docs/calico.md for turning it off)"
+_COLLECTOR = "calico-kube-controllers' collector (docs/install.md says how to turn it off)"
 _SUSPECTS = {
     "kube-controllers": _COLLECTOR,
     "calicoctl": "somebody running `calicoctl ipam release`",
@@ -41,6 +40,8 @@ def _suspect(last_writer: str) -> str:
 
 
 class UndoneRepairs:
+    """Notices when something frees again what we have booked, and says who it probably is."""
+
     def __init__(self) -> None:
         self._repaired_at: dict[tuple[Address | None, str], float] = {}
         self._undone_at: deque[float] = deque(maxlen=_MOST_REMEMBERED)
@@ -55,7 +56,8 @@ class UndoneRepairs:
     def sentence(self) -> str:
         return f"It is probably {self._by}." if self.count else ""
 
-    def repaired(self, finding: Finding, *, was_free: bool, last_writer: str) -> None:
+    def repaired(self, finding: Finding, last_writer: str) -> None:
+        was_free = finding.kind is Kind.UNALLOCATED_ADDRESS
         key, now = (finding.address, finding.pod or finding.node), monotonic()
         before = self._repaired_at.pop(key, None)
         self._repaired_at[key] = now
@@ -90,19 +92,9 @@ def decision_id(finding: Finding) -> str:
     return hashlib.sha256("\0".join(map(str, parts)).encode()).hexdigest()[:16]
 
 
-def _wording(finding: Finding) -> tuple[str, str, str]:
-    """The event in dry-run, the event when it is done, and the key of the former value."""
-    if finding.kind in ADDRESS_GARBAGE:
-        return "would release address", "released address", "allocation"
-    if finding.kind is Kind.UNALLOCATED_ADDRESS:
-        return "would book address", "booked address", "former"
-    if finding.kind is Kind.MISSING_HANDLE:
-        return "would re-create handle", "re-created handle", "former"
-    if finding.kind in REPAIRABLE:
-        return "would correct booking", "corrected booking", "former"
-    if needs_confirming(finding):
-        return "would confirm affinity", "confirmed affinity", "former"
-    return "would delete object", "deleted object", "former"
+def _fields(finding: Finding, former: Spec) -> dict[str, object]:
+    key = "allocation" if finding.traits.remedy is Remedy.FREE else "former"
+    return {**finding.as_json(), key: former, "id": decision_id(finding)}
 
 
 class Journal:
@@ -115,38 +107,36 @@ class Journal:
         self.writes: Counter[tuple[str, str]] = Counter()
         self.repaired: Counter[tuple[str, str]] = Counter()
         self.spared = 0
-        self._undone = UndoneRepairs()
-
-    @property
-    def undone(self) -> int:
-        """Addresses in the last hour that we had to book a second time."""
-        return self._undone.count
-
-    @property
-    def undone_by(self) -> str:
-        return self._undone.sentence
+        # What became of dry-run's decisions and leaks, under the names that the status gives them.
+        self.outcomes = Counter(decided=0, contradicted=0, freedElsewhere=0)
+        self.undone = UndoneRepairs()
 
     def decided(self, decision: Decision) -> None:
         finding, former, dry_run, out_of_scope = decision
-        would, did, former_key = _wording(finding)
-        fields = {**finding.as_json(), former_key: former, "id": decision_id(finding)}
+        assert finding.traits.remedy
+        would, did = finding.traits.remedy.value
         scope = {"out_of_scope": out_of_scope} if out_of_scope else {}
-        log.info(would if dry_run else did, **fields, dry_run=dry_run, **scope)
+        log.info(would if dry_run else did, **_fields(finding, former), dry_run=dry_run, **scope)
         if dry_run:
             self.dry_run_decisions[finding.kind.value, finding.reason] += 1
+            self.outcomes["decided"] += 1
         elif finding.kind is Kind.LEAKED_ADDRESS:
             self.released[finding.pool or NO_POOL, finding.reason] += 1
             self.released_by_node[finding.pool, finding.node] += 1
         elif finding.kind in REPAIRABLE:
             self.repaired[finding.kind.value, finding.pool or NO_POOL] += 1
-            was_free, writer = (
-                finding.kind is Kind.UNALLOCATED_ADDRESS,
-                former.get("lastWriter", ""),
-            )
-            self._undone.repaired(finding, was_free=was_free, last_writer=writer)
+            self.undone.repaired(finding, former.get("lastWriter", ""))
         else:
             self.collected[finding.kind.value] += 1
         self._listener(finding, dry_run)
+
+    def withdrawn(self, finding: Finding, why: str) -> None:
+        log.warning("decision withdrawn", **finding.as_json(), id=decision_id(finding), why=why)
+        self.outcomes["contradicted"] += 1
+
+    def freed_elsewhere(self, finding: Finding) -> None:
+        log.info("freed by someone else", **finding.as_json(), id=decision_id(finding))
+        self.outcomes["freedElsewhere"] += 1
 
     def sending(self, write: Write) -> None:
         verb, kind, name, former = write
@@ -164,11 +154,10 @@ class Journal:
 
     def unconfirmed(self, decisions: Iterable[Decision]) -> None:
         for finding, former, *_ in decisions:
-            fields = {**finding.as_json(), _wording(finding)[2]: former, "id": decision_id(finding)}
-            if finding.kind in ADDRESS_GARBAGE:
-                log.warning("release unconfirmed: no reply", **fields)
+            if finding.traits.remedy is Remedy.FREE:
+                log.warning("release unconfirmed: no reply", **_fields(finding, former))
             elif finding.kind in REPAIRABLE:
-                log.warning("repair unconfirmed: no reply", **fields)
+                log.warning("repair unconfirmed: no reply", **_fields(finding, former))
 
     def spare(self, finding: Finding) -> None:
         log.info("not collected: a fresh read disagrees", **finding.as_json())

@@ -10,7 +10,7 @@ from itertools import groupby
 import structlog
 
 from ipamgc.core.findings import Finding
-from ipamgc.engine.executor import Executor, Outcome, Unit, UnitKey, units
+from ipamgc.engine.executor import Executor, Handled, Unit, UnitKey, unit_key
 from ipamgc.errors import ConflictError, GateShutError, RequestError
 from ipamgc.timing import Backoff, monotonic
 
@@ -36,8 +36,8 @@ class Delay:
 
 
 class RetryQueue:
-    def __init__(self, executor: Executor, on_outcome: Callable[[Unit, Outcome], None]) -> None:
-        self._executor, self._on_outcome = executor, on_outcome
+    def __init__(self, executor: Executor, on_handled: Callable[[Unit, Handled], None]) -> None:
+        self._executor, self._on_handled = executor, on_handled
         self._failures_in_a_row = 0
         self.stopping = False
         self.delayed: dict[UnitKey, Delay] = {}
@@ -48,15 +48,17 @@ class RetryQueue:
 
     async def work_off(self, due: Iterable[Finding], seconds: float = math.inf) -> float:
         """Try what is not backing off, for about this long. Returns when to call again."""
-        work = units(due)
+        work: dict[UnitKey, list[Finding]] = {}
+        for finding in due:
+            work.setdefault(unit_key(finding), []).append(finding)
         self.delayed = {key: delay for key, delay in self.delayed.items() if key in work}
         self.error, self._failures_in_a_row = self.error if work else None, 0
         now = monotonic()
         ready = [key for key in work if key not in self.delayed or self.delayed[key].until <= now]
         unfinished = False
 
-        def rank(key: UnitKey) -> tuple[bool, bool]:
-            return key in self.delayed, not key[0].urgent
+        def rank(key: UnitKey) -> tuple[bool, int]:
+            return key in self.delayed, key[0].rank
 
         # One rank ends before the next begins: a repair's handle must not be swept as an orphan.
         for waiting in [deque(keys) for _, keys in groupby(sorted(ready, key=rank), rank)]:
@@ -87,15 +89,15 @@ class RetryQueue:
                 waiting.extendleft([key] if work[key] else [])
 
     async def _execute(self, key: UnitKey, batch: Unit) -> None:
-        outcome = await self._executor.execute(batch)
+        handled = await self._executor.execute(batch)
         self._failures_in_a_row = self.pause.times = 0
         self.pause.backoff.reset()
-        if len(outcome.written) + len(outcome.only_logged) < len(batch):
+        if len(handled.written) + len(handled.only_logged) < len(batch):
             # The cache and the fresh reads disagree, and may go on doing so.
             self.delayed.setdefault(key, Delay()).extend(None)
         else:
             self.delayed.pop(key, None)
-        self._on_outcome(batch, outcome)
+        self._on_handled(batch, handled)
 
     def _failed(self, key: UnitKey, batch: Unit, error: Exception) -> None:
         self.error = error

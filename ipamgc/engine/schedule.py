@@ -1,7 +1,7 @@
-"""The controller's mandate: what its configuration, its grace clocks and the breaker allow."""
+"""The controller's authority: what its configuration, its grace clocks and the breaker allow."""
 
 import math
-from collections.abc import Iterable
+from dataclasses import replace
 from itertools import groupby
 from typing import Protocol
 
@@ -10,19 +10,21 @@ import structlog
 from ipamgc.cache.mirror import Mirror
 from ipamgc.config import Spec
 from ipamgc.core.addresses import block_name
-from ipamgc.core.disposition import Breaker, Entry, Policy
-from ipamgc.core.findings import Finding, Key, Kind
-from ipamgc.core.repairs import REFUSALS, REPAIRABLE, Repairer, RepairOptions, is_repair
-from ipamgc.core.scope import Scope
+from ipamgc.core.catalogue import REPAIRABLE, Kind, Rule
+from ipamgc.core.disposition import Obstacle, WritePolicy
+from ipamgc.core.findings import Finding, Key
+from ipamgc.core.ledger import Entry
+from ipamgc.core.repairs import REFUSALS, Repairer
 from ipamgc.core.verdicts import Judge
 from ipamgc.datastore.protocol import Datastore
-from ipamgc.engine.survey import Surveyor, area_of
+from ipamgc.engine.heartbeats import Heartbeats
+from ipamgc.engine.survey import Surveyor
 from ipamgc.timing import TimeSlice, monotonic, wall_clock
 
 log = structlog.get_logger()
 
 
-class Controls(Protocol):
+class Settings(Protocol):
     """What the operator knows."""
 
     @property
@@ -36,104 +38,98 @@ class Controls(Protocol):
     async def reread(self) -> None: ...
 
 
-def weigh(ripe: Iterable[Finding], surveyor: Surveyor, scope: Scope, spec: Spec) -> Breaker:
-    def pods_in_scope() -> int:
-        by_pool = {use.pool.name: use.allocated for use in surveyor.uses if use.pool}
-        return scope.count_pods(surveyor.cache.pod_table.count_by_namespace(), by_pool)
-
-    limit = spec.limits.max_suspect_pods_percent
-    return Breaker.weigh(filter(scope.covers, ripe), pods=pods_in_scope, limit_percent=limit)
-
-
 class Schedule:
     def __init__(
-        self, store: Datastore, mirror: Mirror, surveyor: Surveyor, controls: Controls
+        self, store: Datastore, mirror: Mirror, surveyor: Surveyor, settings: Settings
     ) -> None:
-        self._mirror, self._surveyor, self._controls = mirror, surveyor, controls
-        self._store, self._ledger = store, surveyor.ledger
+        self._store, self._mirror, self._surveyor = store, mirror, surveyor
+        self._settings, self._ledger = settings, surveyor.ledger
+        self._heartbeats = Heartbeats(store, mirror.cache.silent_nodes, mirror.mark_node)
         self._refused: set[tuple[Key, str]] = set()
-        self.breaker = Breaker()
-
-    @property
-    def dry_run(self) -> bool:
-        return self._controls.spec.dry_run
-
-    @property
-    def scope(self) -> Scope:
-        return self._controls.spec.scope
-
-    @property
-    def repair_options(self) -> RepairOptions:
-        return self._controls.spec.repair.options
-
-    @property
-    def writes_per_second(self) -> float:
-        return self._controls.spec.limits.writes_per_second
+        self._spec, self._policy = settings.spec, settings.spec.policy
+        self.reread = settings.reread
 
     @property
     def problem(self) -> str:
-        return self._controls.problem
+        return self._settings.problem
 
     @property
-    def policy(self) -> Policy:
-        return self._controls.spec.policy(cooldown=self._mirror.cache.ipam_config.cooldown_seconds)
+    def policy(self) -> WritePolicy:
+        """As of the last pass, but for the configuration, which holds at once."""
+        if self._spec is not self._settings.spec:
+            self._renew_policy()
+        return self._policy
 
-    async def reread(self) -> None:
-        await self._controls.reread()
+    def _renew_policy(self) -> None:
+        self._spec, policy = self._settings.spec, self._settings.spec.policy
+        self._policy = replace(
+            policy,
+            breaker=self._policy.breaker._replace(limit_percent=policy.breaker.limit_percent),
+            cooldown=self._mirror.cache.ipam_config.cooldown_seconds,
+            clock_origin=wall_clock() - monotonic(),
+        )
 
     def is_ripe(self, finding: Finding) -> bool:
-        now, known = monotonic(), self._ledger.entry(area_of(finding), finding)
+        now, known = monotonic(), self._ledger.entry(finding)
         entry = Entry(finding, known.since if known else now)
-        ripe = self._ledger.ripe_at(entry, self.policy, now=now, wall=wall_clock())
-        return ripe <= now and self._mirror.knows_pods_at(ripe) and not self._is_held(finding)
-
-    def _is_held(self, finding: Finding) -> bool:
-        return self.breaker.holds(finding) and self.scope.covers(finding)
+        ripe_at = self._ledger.disposition(entry, self.policy, now).ripe_at
+        heard = self._heartbeats.has_heard(finding, entry.since)
+        return ripe_at <= now and heard and self._mirror.knows_pods_at(max(ripe_at, entry.since))
 
     async def take_ripe(self) -> tuple[list[Finding], float]:
         """What may be tried now, and when more will be. Sets the breaker."""
-        policy, now, wall, time_slice = self.policy, monotonic(), wall_clock(), TimeSlice()
-        ripe, next_at = [], math.inf
+        self._renew_policy()
+        now, time_slice, silent = monotonic(), TimeSlice(), self._mirror.cache.silent_nodes
+        ripe, next_at, unheard = [], math.inf, dict[str, float]()
         for entry in self._ledger:
-            if entry.dry_run_logged:
-                entry.dry_run_logged = self.dry_run or not policy.scope.covers(entry.finding)
-            ripe_at = self._ledger.ripe_at(entry, policy, now=now, wall=wall)
-            if ripe_at > now:
-                next_at = min(next_at, ripe_at)
-            elif self._mirror.knows_pods_at(ripe_at):
+            finding, fate = entry.finding, self._ledger.disposition(entry, self._policy, now)
+            entry.dry_run_logged &= self._policy.dry_run or fate.is_only_logged
+            if finding.kind is Kind.HELD_ADDRESS and finding.heard_from in silent:
+                unheard[finding.heard_from] = math.inf
+            elif fate.ripe_at > now:
+                next_at = min(next_at, fate.ripe_at)
+            elif self._mirror.knows_pods_at(max(fate.ripe_at, entry.since)):
                 ripe.append(entry)
-            elif (entry.finding.node_gone or is_repair(entry.finding)) and not entry.dry_run_logged:
+                if node := finding.heard_from:
+                    unheard[node] = max(unheard.get(node, entry.since), entry.since)
+            elif (finding.node_gone or finding.is_repair) and not entry.dry_run_logged:
                 self._mirror.hurry()
             await time_slice.yield_if_spent()
-        self._set_breaker([entry.finding for entry in ripe])
-        unlogged = (entry.finding for entry in ripe if not entry.dry_run_logged)
-        accepted = await self._without_refused([f for f in unlogged if not self._is_held(f)])
+        self._set_breaker(ripe)
+        next_at = min(next_at, await self._heartbeats.listen(unheard))
+        heard = (entry for entry in ripe if self._heartbeats.has_heard(entry.finding, entry.since))
+        accepted = await self._without_obstacles([e for e in heard if not e.dry_run_logged])
         return _without_what_repairs_need(accepted), next_at
 
-    async def _without_refused(self, ripe: list[Finding]) -> list[Finding]:
+    def _set_breaker(self, ripe: list[Entry]) -> None:
+        was_open = self._policy.breaker.is_open
+        self._policy = self.policy.weighing((e.finding for e in ripe), self._surveyor.count_pods)
+        if self._policy.breaker.is_open and not was_open:
+            log.error("breaker open", detail=self._policy.breaker.message)
+        elif was_open and not self._policy.breaker.is_open:
+            log.info("breaker closed")
+
+    async def _without_obstacles(self, ripe: list[Entry]) -> list[Finding]:
         """A repair that the cache already refuses costs no request, and is logged once."""
-        cache, time_slice, accepted = self._mirror.cache, TimeSlice(), []
+        policy, time_slice, accepted = self.policy, TimeSlice(), []
         logged, self._refused = self._refused, set()
-        for _, findings in groupby(ripe, lambda finding: finding.name):
-            repairer = Repairer(Judge(cache), cache, self.repair_options, self._store.handle_name)
-            for finding in findings:
-                if not (reason := repairer.refusal(finding)):
+        for _, entries in groupby(ripe, lambda entry: entry.finding.name):
+            judge = Judge(self._mirror.cache)
+            repairer = Repairer(judge, policy.repair_options, self._store.handle_name)
+            for entry in entries:
+                finding = entry.finding
+                fate = self._ledger.disposition(
+                    entry, policy, monotonic(), repairer.refusal(finding)
+                )
+                if fate.obstacle is None or fate.is_only_logged:
                     accepted.append(finding)
-                    continue
-                self._refused.add((finding.key, reason))
-                if (finding.key, reason) not in logged:
-                    why = {"refusal": reason, "why": REFUSALS[reason]}
-                    log.warning("not repairing", **finding.as_json(), **why)
+                elif fate.obstacle is Obstacle.REFUSED:
+                    self._refused.add((finding.key, fate.detail))
+                    if (finding.key, fate.detail) not in logged:
+                        why = {"refusal": fate.detail, "why": REFUSALS[fate.detail]}
+                        log.warning("not repairing", **finding.as_json(), **why)
             await time_slice.yield_if_spent()
         return accepted
-
-    def _set_breaker(self, ripe: list[Finding]) -> None:
-        was_open = self.breaker.is_open
-        self.breaker = weigh(ripe, self._surveyor, self.scope, self._controls.spec)
-        if self.breaker.is_open and not was_open:
-            log.error("breaker open", detail=self.breaker.message)
-        elif was_open and not self.breaker.is_open:
-            log.info("breaker closed")
 
 
 def _without_what_repairs_need(ripe: list[Finding]) -> list[Finding]:
@@ -142,6 +138,6 @@ def _without_what_repairs_need(ripe: list[Finding]) -> list[Finding]:
     return [
         finding
         for finding in ripe
-        if finding.kind not in (Kind.ORPHAN_HANDLE, Kind.STALE_AFFINITY)
-        or under_repair.isdisjoint(map(block_name, finding.block.split(",")))
+        if finding.traits.rule not in (Rule.HANDLE, Rule.AFFINITY)
+        or under_repair.isdisjoint(map(block_name, finding.blocks or [finding.block]))
     ]

@@ -2,75 +2,64 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Awaitable, Callable, Container, Iterable
+from collections.abc import Container, Iterable
 from dataclasses import replace
-from typing import NamedTuple
+
+import structlog
 
 from ipamgc.cache import usability
-from ipamgc.cache.cache import Cache, claims_of_missing_block, missing_blocks
+from ipamgc.cache.cache import Cache, missing_blocks
 from ipamgc.cache.changes import Dirty
-from ipamgc.core import garbage
 from ipamgc.core.addresses import Address, block_name
 from ipamgc.core.allocator import PoolUse
-from ipamgc.core.disposition import Ledger
-from ipamgc.core.faults import block_faults, blockless_faults
-from ipamgc.core.findings import Finding, Kind
-from ipamgc.core.model import ObjectKind
-from ipamgc.core.verdicts import Judge, Outcome, bookings
+from ipamgc.core.catalogue import Kind, Rule
+from ipamgc.core.faults import stale_endpoints
+from ipamgc.core.judging import find, find_again
+from ipamgc.core.ledger import Area, Ledger
+from ipamgc.core.model import Installation, Pod
+from ipamgc.core.scope import Scope
+from ipamgc.core.verdicts import Judge
+from ipamgc.datastore.protocol import Datastore
 from ipamgc.engine.outlook import Outlook
-from ipamgc.timing import TimeSlice, for_each, monotonic
+from ipamgc.errors import RequestError
+from ipamgc.timing import TimeSlice, for_each, monotonic, retry
 
-_OUTLOOK = (
-    Kind.CANNOT_ALLOCATE,
-    Kind.INVALID_POOL,
-    Kind.POOL_EXHAUSTED,
-    Kind.BLOCK_LIMIT,
-    Kind.NO_TUNNEL_ADDRESS,
-    Kind.POOL_OVERLAP,
-)
+log = structlog.get_logger()
+
 # Orphans tend to name the same few blocks, which are then decoded once.
 _BLOCKS_HELD = 16
 
 
-class Area(NamedTuple):
-    """What is judged as one: a block (even a missing one), a handle, or the outlook."""
-
-    kind: str
-    name: str = ""
-
-
-def area_of(finding: Finding) -> Area:
-    if finding.kind in _OUTLOOK:
-        return Area("outlook")
-    if finding.kind is Kind.ORPHAN_HANDLE:
-        return Area("handle", finding.name)
-    if finding.kind is Kind.STALE_AFFINITY:
-        return Area("block", block_name(finding.block))
-    return Area("block", finding.name)
-
-
 class Surveyor:
-    def __init__(
-        self, cache: Cache, vm_is_gone: Callable[[str], Awaitable[bool]] | None = None
-    ) -> None:
-        self.cache = cache
+    def __init__(self, cache: Cache, store: Datastore | None = None) -> None:
+        """A dump has no `store`, so no VM of it is proven gone."""
+        self.cache, self._store = cache, store
         self.ledger = Ledger()
         self.outlook = Outlook(cache)
         self.blocks_judged = 0
-        self._look_up_vm = vm_is_gone
+        # What a command knows of the Service range, for where the datastore knows nothing.
+        self.service_cidrs: tuple[str, ...] = ()
+        # Both by block.
+        self.missing_pods: dict[str, tuple[str, ...]] = {}
         self._kept: dict[str, Counter[str]] = {}
-        self._calico_allocates = True
 
     @property
     def uses(self) -> list[PoolUse]:
         return self.outlook.uses
 
+    def count_pods(self, scope: Scope) -> int:
+        by_pool = {use.pool.name: use.allocated for use in self.uses if use.pool}
+        return scope.count_pods(self.cache.pod_table.count_by_namespace(), by_pool)
+
     async def survey(self, dirty: Dirty, unjudgeable: Container[Address | None] = ()) -> None:
         cache, ledger, time_slice = self.cache, self.ledger, TimeSlice()
         # One time for the whole survey, so that what is found together falls due together.
-        now = monotonic()
-        if (calico_allocates := not usability.other_ipam(cache)) != self._calico_allocates:
-            self._calico_allocates, dirty = calico_allocates, replace(dirty, everything=True)
+        now, before = monotonic(), (cache.other_ipam, cache.installation)
+        said = self._store.installation if self._store else Installation()
+        cache.installation = said._replace(service_cidrs=said.service_cidrs or self.service_cidrs)
+        cache.other_ipam = usability.other_ipam(cache)
+        if before != (cache.other_ipam, cache.installation):
+            dirty = replace(dirty, everything=True)
         blocks, handles = await self._areas(dirty)
 
         # One judge, so that a pod or handle that spans many blocks is summed up once. What changes
@@ -96,48 +85,43 @@ class Surveyor:
                 if changes != cache.block_table.changes or judge.blocks_held > _BLOCKS_HELD:
                     changes = cache.block_table.changes
                     judge.forget_blocks()
-                self._handle(judge, name, now)
+                orphans = [] if cache.blocks_with_handle(name) else find(judge, Rule.HANDLE, name)
+                ledger.record(Area(handle=name), orphans, now)
                 await time_slice.yield_if_spent()
             await time_slice.yield_if_spent()
         ahead = await self.outlook.look(
-            dirty, self._kept, unjudgeable, calico_allocates=calico_allocates
+            dirty, self._kept, unjudgeable, calico_allocates=not cache.other_ipam
         )
-        ledger.record(Area("outlook"), ahead, now)
-        for node in ledger.gone_nodes():
+        strays = self._store.stray_endpoints() if self._store else {}
+        ledger.record(Area(), [*ahead, *stale_endpoints(cache, strays)], now)
+        for node in list(ledger.node_gone_since):
             if cache.node(node) or not cache.blocks_with_node(node):
-                ledger.forget_node(node)
+                del ledger.node_gone_since[node]
 
-    def forget_cleared_leaks(
-        self, blocks: Iterable[str], pod: str, claims: Container[Address]
-    ) -> None:
+    def forget_cleared_leaks(self, blocks: Iterable[str], pod: Pod) -> None:
         """Stop the clock of what a pod's change made no leak, lest it change back unseen."""
-        judge = Judge(self.cache)
         for name in blocks:
-            area = Area("block", name)
-            touched = {
-                entry.finding.address: entry.finding
-                for entry in self.ledger.entries(area)
+            touched = [
+                entry.finding
+                for entry in self.ledger.areas.get(Area(name), {}).values()
                 if entry.finding.kind is Kind.LEAKED_ADDRESS
-                and (entry.finding.pod == pod or entry.finding.address in claims)
-            }
-            for block in judge.blocks([name] if touched else []):
-                for booking in bookings(block):
-                    finding = touched.get(booking.address)
-                    if finding and judge.verdict(booking).outcome is Outcome.KEEP:
-                        self.ledger.forget(area, finding)
+                and (entry.finding.pod == pod.name or entry.finding.address in pod.claims)
+            ]
+            still = {f.key for f in find_again(Judge(self.cache), touched)} if touched else ()
+            for finding in touched:
+                if finding.key not in still:
+                    self.ledger.forget(finding)
 
     async def _areas(self, dirty: Dirty) -> tuple[set[str], set[str]]:
         """The blocks and handles to judge."""
         cache, time_slice = self.cache, TimeSlice()
         blocks, handles = set(dirty.blocks), set(dirty.handles)
         if dirty.everything:
-            self._kept = {}
-            blocks.update(cache.block_table.names())
+            blocks.update(cache.block_table.names(), self._kept, self.missing_pods)
             blocks.update(block_name(a.cidr) for a in cache.affinities())
-            for area in self.ledger.areas():
-                if isinstance(area, Area) and area.name:
-                    (blocks if area.kind == "block" else handles).add(area.name)
-            for name in missing_blocks(cache) if self._calico_allocates else ():
+            blocks.update(area.block for area in self.ledger.areas if area.block)
+            handles.update(area.handle for area in self.ledger.areas if area.handle)
+            for name in () if cache.other_ipam else missing_blocks(cache):
                 blocks.add(name)
                 await time_slice.yield_if_spent()
         # A verdict can rest on the node's other blocks, so a node is judged as a whole.
@@ -149,41 +133,36 @@ class Surveyor:
     def _block(
         self, judge: Judge, name: str, now: float, unjudgeable: Container[Address | None]
     ) -> None:
-        cache, kept = self.cache, Counter[str]()
         judge.forget_blocks()
-        found = [garbage.stale_affinity(judge, a.name) for a in cache.affinity_table.find(name)]
-        if block := judge.block(name):
-            found += garbage.address_garbage(judge, block, kept=kept)
-            found.append(garbage.empty_block(judge, block))
-            found += block_faults(judge, block, cache.handle_table.missing(block.handle_names))
-            if block.problem:
-                kept["invalid-block"] = len(block.allocations)
-            if ObjectKind.POOL in cache.unseen:
-                found = [f for f in found if f and f.kind is not Kind.POOL_MISSING]
-        elif self._calico_allocates:
-            # The pools of a host-local cluster are full of addresses that Calico never booked.
-            for address, claims in claims_of_missing_block(cache, name).items():
-                found += blockless_faults(cache, address, claims)
+        judge.kept, judge.missing_pods = Counter(), set()
+        rules = [(Rule.AFFINITY, affinity.name) for affinity in self.cache.affinities_of(name)]
+        rules += [(Rule.ADDRESSES, name), (Rule.EMPTY_BLOCK, name), (Rule.FAULTS, name)]
+        # The pools of a host-local cluster are full of addresses that Calico never booked.
+        found = [] if self.cache.other_ipam else [f for rule in rules for f in find(judge, *rule)]
+        self.ledger.record(Area(name), (f for f in found if f.address not in unjudgeable), now)
+        if (block := judge.block(name)) and block.problem:
+            judge.kept["invalid-block"] = len(block.allocations)
         self._kept.pop(name, None)
-        if kept.total():
-            self._kept[name] = kept
+        self.missing_pods.pop(name, None)
+        if judge.kept.total():
+            self._kept[name] = judge.kept
+        if judge.missing_pods:
+            self.missing_pods[name] = tuple(judge.missing_pods)
         self.blocks_judged += 1
-        findings = (f for f in found if f and f.address not in unjudgeable)
-        self.ledger.record(Area("block", name), findings, now)
-
-    def _handle(self, judge: Judge, name: str, now: float) -> None:
-        orphan = None if self.cache.blocks_with_handle(name) else garbage.orphan_handle(judge, name)
-        self.ledger.record(Area("handle", name), [orphan] if orphan else [], now)
 
     async def _look_up_vms(self, vms_by_block: dict[str, set[str]], *, again: bool) -> list[str]:
         """The blocks whose VMs now have another answer."""
-        look_up, before = self._look_up_vm, self.cache.vms_gone
-        if look_up is None:
+        store, before = self._store, self.cache.vms_gone
+        if store is None:
             return []
         answers = {} if again else dict(before)
 
         async def ask(name: str) -> None:
-            answers[name] = await look_up(name)
+            try:
+                answers[name] = await retry(lambda: store.vm_is_gone(name))
+            except RequestError as error:
+                log.warning("cannot look up a VM; keeping its address", vm=name, error=str(error))
+                answers[name] = False
 
         await for_each(self.cache.vms_asked - answers.keys(), ask)
         self.cache.vms_gone = answers

@@ -1,16 +1,18 @@
 """What an action is, and its only means of writing: paced, gated, journalled, conditional."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import ClassVar, Protocol, TypeVar
+from typing import ClassVar, TypeVar
 
 from ipamgc.cache.cache import Cache
 from ipamgc.cache.fresh import FreshView, ObjectKey
+from ipamgc.core.addresses import format_address
+from ipamgc.core.disposition import WritePolicy
 from ipamgc.core.edits import Spec, former_value
 from ipamgc.core.findings import Finding
+from ipamgc.core.judging import find_again
 from ipamgc.core.model import ObjectKind
-from ipamgc.core.repairs import RepairOptions
 from ipamgc.core.verdicts import Judge
 from ipamgc.datastore.protocol import BeforeSend, Datastore, Stored
 from ipamgc.engine.gates import Proof
@@ -21,7 +23,11 @@ T = TypeVar("T")
 
 
 class Writer:
-    """For one attempt at one action."""
+    """For one attempt at one action.
+
+    A decisive write leaves only while the fresh reads are fresh and the verdicts still stand. The
+    others are bookkeeping that can take no address from anyone, whatever has changed.
+    """
 
     def __init__(
         self,
@@ -53,11 +59,18 @@ class Writer:
         write = Write("delete", stored.kind, stored.record.name, former_value(stored.spec, None))
         await self._write(write, partial(self._store.delete, stored), decisive)
 
+    async def forget_sandbox(self, pod: Stored) -> None:
+        addresses = {"podIPs": [*map(format_address, pod.record.annotated)]}
+        write = Write("patch", pod.kind, pod.record.name, addresses)
+        await self._write(write, partial(self._store.forget_sandbox, pod), decisive=False)
+
     async def read(self, kind: ObjectKind, name: str) -> Stored | None:
+        """A fresh read between two writes."""
         self.touched.add((kind, name))
         return await self._store.get(kind, name)
 
     def done(self) -> None:
+        """The findings are dealt with. What follows is bookkeeping."""
         self.is_done = True
         for decision in self._decisions:
             self._journal.decided(decision)
@@ -91,70 +104,37 @@ class Writer:
         return reply
 
 
-class Writes(Protocol):
-    """Each write is gated, paced, journalled and conditional.
-
-    A decisive one leaves only while the fresh reads are fresh and the verdicts still stand. The
-    others are bookkeeping that can take no address from anyone, whatever has changed.
-    """
-
-    async def create(
-        self, kind: ObjectKind, name: str, spec: Spec, *, decisive: bool = True
-    ) -> Stored: ...
-
-    async def update(self, stored: Stored, spec: Spec, *, decisive: bool = True) -> Stored: ...
-
-    async def delete(self, stored: Stored, *, decisive: bool = True) -> None: ...
-
-    async def read(self, kind: ObjectKind, name: str) -> Stored | None:
-        """A fresh read between two writes."""
-
-    def done(self) -> None:
-        """The findings are dealt with. What follows is bookkeeping."""
-
-
 class Action(ABC):
-    """Deals with findings that share one object. The order of its writes is Calico's, so that a
-    crash between any two leaves only something that a later pass collects or completes."""
+    """Deals with findings that share one object. A crash between any two of its writes leaves only
+    something that a later pass collects or completes."""
 
     # The most decisive writes of one attempt. They wait their turns before the fresh reads.
     decisive_writes: ClassVar[int] = 1
     # The most findings of one attempt, so that its reads end while they are still fresh.
     batch: ClassVar[int] = 256
-    # It goes before all that is not.
-    urgent: ClassVar[bool] = False
+    # All the work of a lower rank ends before this begins.
+    rank: ClassVar[int] = 2
 
     def __init__(
-        self,
-        suspects: Sequence[Finding],
-        store: Datastore,
-        cache: Cache,
-        repair_options: RepairOptions,
+        self, suspects: Sequence[Finding], store: Datastore, cache: Cache, policy: WritePolicy
     ) -> None:
         self.suspects, self.name = suspects, suspects[0].name
-        self.store, self.cache, self.repair_options = store, cache, repair_options
+        self.store, self.cache, self.policy = store, cache, policy
 
     async def read_first(self, fresh: FreshView) -> None:  # noqa: B027
         """Whatever must be read before all the rest, which is read in no order."""
 
-    @abstractmethod
-    def judge_again(self, judge: Judge) -> Iterable[Finding | None]:
-        """The suspects as they are now. It must ask the view for all that `write` will need."""
+    def judge_again(self, judge: Judge) -> list[Finding]:
+        """The suspects that still stand. It must ask the view for all that `write` will need."""
+        return find_again(judge, self.suspects)
 
     @abstractmethod
     def former(self, finding: Finding, fresh: FreshView) -> Spec:
         """Enough to put it back by hand."""
 
     @abstractmethod
-    async def write(self, due: Sequence[Finding], fresh: FreshView, writes: Writes) -> None: ...
+    async def write(self, due: Sequence[Finding], fresh: FreshView, writer: Writer) -> None: ...
 
     def follow_up(self) -> Finding | None:
         """Garbage that the writes have made, and that need not wait for another pass."""
         return None
-
-
-def present(fresh: FreshView, kind: ObjectKind, name: str) -> Stored:
-    """The object that a finding on fresh reads is about."""
-    stored = fresh.stored(kind, name)
-    assert stored
-    return stored

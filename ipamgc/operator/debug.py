@@ -24,7 +24,7 @@ _LIMIT_CHECK_SECONDS = 0.5
 def memory_parts(controller: Controller) -> memstats.Parts:
     some = itertools.islice(controller.entries(), _FINDINGS_MEASURED)
     sizes = [memstats.size_of(entry) for entry, _ in some]
-    findings = sum(sizes) / max(1, len(sizes)) * controller.state().engine.findings
+    findings = sum(sizes) / max(1, len(sizes)) * controller.state().findings
     return memstats.breakdown(controller.cache_bytes(), round(findings))
 
 
@@ -46,7 +46,7 @@ def debug_routes(controller: Controller) -> list[web.RouteDef]:
     profiling, listing = asyncio.Lock(), asyncio.Lock()
 
     async def figures(request: web.Request) -> web.Response:
-        engine, sizes = controller.state().engine, controller.cache_bytes()
+        engine, sizes = controller.state(), controller.cache_bytes()
         caches = {name: {"objects": n, "bytes": sizes[name]} for name, n in engine.cached.items()}
         ours = {
             "caches": caches,

@@ -8,12 +8,13 @@ from contextlib import suppress
 import msgspec
 from aiohttp import web
 
-from ipamgc.commands import report
-from ipamgc.core.findings import REPORTED, report_order
+from ipamgc.core.catalogue import REPORTED
+from ipamgc.core.findings import report_order
+from ipamgc.core.report import PoolRow, Summary
 from ipamgc.core.times import format_rfc3339
+from ipamgc.operator import metrics
 from ipamgc.operator.controller import Controller
-from ipamgc.telemetry import metrics
-from ipamgc.telemetry.calico_metrics import calico_families
+from ipamgc.telemetry.metrics import render
 from ipamgc.timing import TimeSlice, monotonic, wall_clock
 
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -21,7 +22,7 @@ _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _SCRAPES_AT_ONCE = 4
 
 
-def _probe(problem: str, failure: int) -> web.Response:
+def _probe(problem: str | None, failure: int) -> web.Response:
     return web.Response(text=f"{problem or 'ok'}\n", status=failure if problem else 200)
 
 
@@ -31,15 +32,15 @@ def public_routes(controller: Controller, *, calico_metrics: bool) -> list[web.R
     async def scrape(request: web.Request) -> web.StreamResponse:
         response = web.StreamResponse(headers={"Content-Type": _METRICS_TYPE})
         async with scrapes:
-            readings, time_slice = controller.readings(), TimeSlice()
-            families = itertools.chain(
-                controller.accumulated_metrics(),
-                metrics.controller_families(readings),
-                calico_families(readings) if calico_metrics else (),
+            state, time_slice = controller.state(), TimeSlice()
+            series = itertools.chain(
+                controller.metrics.families(),
+                metrics.families(state),
+                metrics.calico_families(state) if calico_metrics else (),
             )
             with suppress(ConnectionError):  # The scraper has given up.
                 await response.prepare(request)
-                for text in metrics.render(families):
+                for text in render(series):
                     await response.write(text)
                     await time_slice.yield_if_spent()
         return response
@@ -56,7 +57,7 @@ def public_routes(controller: Controller, *, calico_metrics: bool) -> list[web.R
 async def findings_document(controller: Controller) -> web.Response:
     state = controller.state()
     if state.result is None:
-        problem = state.engine.foreign_ipam or "there has been no pass yet"
+        problem = state.datastore_problem or "there has been no pass yet"
         return web.json_response({"error": problem}, status=503)
     offset, time_slice, listed = wall_clock() - monotonic(), TimeSlice(), []
     entries = sorted(controller.entries(), key=lambda pair: report_order(pair[0].finding))
@@ -69,9 +70,9 @@ async def findings_document(controller: Controller) -> web.Response:
             listed.append(msgspec.Raw(msgspec.json.encode(entry.finding.as_json() | times)))
         await time_slice.yield_if_spent()
     document = {
-        "summary": report.summary(state.result.uses, (entry.finding for entry, _ in entries)),
+        "summary": Summary.of(state.result.uses, (entry.finding for entry, _ in entries)),
         "findings": listed,
-        "pools": report.pools(state.result.uses),
-        "warnings": [text for text in (state.view_problem, state.engine.datastore_problem) if text],
+        "pools": [*map(PoolRow.of, state.result.uses)],
+        "warnings": [text for text in (state.view_problem, state.datastore_problem) if text],
     }
     return web.Response(body=msgspec.json.encode(document), content_type="application/json")

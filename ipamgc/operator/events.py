@@ -10,17 +10,17 @@ from typing import NamedTuple, NoReturn
 import structlog
 
 from ipamgc.core.findings import Finding
-from ipamgc.core.times import format_rfc3339
-from ipamgc.core.wording import advice
+from ipamgc.engine.state import State
 from ipamgc.errors import ApiError
 from ipamgc.kube.client import Body, Client
 from ipamgc.kube.resources import EVENTS
+from ipamgc.operator.conditions import conditions
 from ipamgc.operator.kopf_thread import ConfigEvent
-from ipamgc.operator.state import ControllerState, conditions
 from ipamgc.operator.status import Decisions
 from ipamgc.operator.tasks import wait_and_clear
+from ipamgc.telemetry.events import LONGEST_MESSAGE, event_about
 from ipamgc.telemetry.logs import printable
-from ipamgc.timing import Backoff, monotonic, wall_clock
+from ipamgc.timing import Backoff, monotonic
 
 # Between two Events of one reason.
 _GAP_SECONDS = 30
@@ -45,7 +45,7 @@ _WARNINGS = {
 class ConfigEvents:
     def __init__(
         self,
-        state: Callable[[], ControllerState],
+        state: Callable[[], State],
         decisions: Decisions,
         post: Callable[[ConfigEvent], None],
     ) -> None:
@@ -100,7 +100,6 @@ REPEAT_SECONDS = 1800
 # For another cause, or after a failure.
 RETRY_SECONDS = 60
 _BATCH = 10
-_LONGEST_MESSAGE = 1024
 
 
 class _Told(NamedTuple):
@@ -110,12 +109,14 @@ class _Told(NamedTuple):
 
 
 class PodEvents:
+    """These do not go through kopf, which would not tell us that they are denied."""
+
     def __init__(self, client: Client, identity: str) -> None:
         self._client, self._identity = client, identity
         self._told: dict[tuple[str, str | int], _Told] = {}
         self._backoff = Backoff(2, 600)
         self.outcomes: Counter[str] = Counter(ok=0, denied=0, error=0)
-        self.denial = ""
+        self.denied = False
 
     async def run(self, refused: Callable[[], Sequence[Finding]]) -> NoReturn:
         while True:
@@ -131,13 +132,13 @@ class PodEvents:
         """Pods never told come first, and namespaces take turns, so that none can crowd out all."""
         self._told = {k: self._told[k] for f in refused if (k := _key(f)) in self._told}
         if not refused:
-            self.denial = ""
+            self.denied = False
         now, turns, due = monotonic(), Counter[str](), []
         for finding in refused:
             told = self._told.get(_key(finding))
             wait = REPEAT_SECONDS if told and told.reason == finding.reason else RETRY_SECONDS
             if told is None or now >= told.at + wait:
-                turns[namespace := finding.pod.partition("/")[0]] += 1
+                turns[namespace := finding.namespace] += 1
                 due.append(((told is not None, turns[namespace]), finding))
         return [finding for _, finding in heapq.nsmallest(_BATCH, due, key=lambda pair: pair[0])]
 
@@ -145,7 +146,7 @@ class PodEvents:
         """Returns the time to wait before the next."""
         body = self._event(finding)
         try:
-            path = EVENTS.collection(body["metadata"]["namespace"])
+            path = EVENTS.collection(finding.namespace)
             await self._client.json("create", path, body=body)
         except ApiError as error:
             self._told[_key(finding)] = _Told(monotonic(), "")
@@ -153,47 +154,32 @@ class PodEvents:
             denied = error.code == 403 and "cannot create resource" in str(error)
             self.outcomes["denied" if denied else "error"] += 1
             log.warning("cannot put an Event on a waiting pod", pod=finding.pod, error=str(error))
-            if denied:
-                self.denial = (
-                    "Waiting pods get no Event that says why: allow create on events in every "
-                    "namespace, or pass --no-pod-events"
-                )
+            self.denied |= denied
             return self._backoff.next_delay() if denied or error.is_transient else GAP_SECONDS
         self._told[_key(finding)] = _Told(monotonic(), finding.reason)
         self.outcomes["ok"] += 1
-        self.denial = ""
+        self.denied = False
         self._backoff.reset()
         return GAP_SECONDS
 
     def _event(self, finding: Finding) -> Body:
         namespace, _, name = finding.pod.partition("/")
-        cause = printable(
+        cause = (
             f"Calico cannot give this pod an address ({finding.reason}): "
-            f"{finding.detail.rstrip('.')}. {advice(finding)}"
+            f"{finding.detail.rstrip('.')}. {finding.traits.advice}"
         )
-        more = f" For more, run: ipamgc explain {printable(finding.pod)}"
-        now = format_rfc3339(wall_clock())
-        return {
-            "apiVersion": EVENTS.api_version,
-            "kind": EVENTS.kind,
-            "metadata": {"namespace": namespace, "generateName": "ipamgc-"},
-            # kubectl describe finds a pod's Events by its UID.
-            "involvedObject": {
-                "apiVersion": "v1",
-                "kind": "Pod",
-                "namespace": namespace,
-                "name": name,
-                "uid": finding.version,
-            },
-            "type": "Warning",
-            "reason": "CannotAllocate",
-            "message": cause[: _LONGEST_MESSAGE - len(more)] + more,
-            "source": {"component": "ipamgc"},
-            "reportingComponent": "ipamgc",
-            "reportingInstance": self._identity[-128:],
-            "firstTimestamp": now,
-            "lastTimestamp": now,
-            "count": 1,
+        more = f" For more, run: ipamgc explain {finding.pod}"
+        # kubectl describe finds a pod's Events by its UID.
+        pod = {
+            "apiVersion": "v1",
+            "kind": "Pod",
+            "namespace": namespace,
+            "name": name,
+            "uid": finding.version,
+        }
+        message = printable(cause)[: LONGEST_MESSAGE - len(more)] + more
+        return event_about(pod, "Warning", "CannotAllocate", message, "ipamgc") | {
+            "reportingInstance": self._identity[-128:]
         }
 
 

@@ -14,19 +14,22 @@ from ipamgc.config_status import (
     RECENT_RELEASES,
     RECENT_REPAIRS,
     Counts,
+    DryRunOutcomes,
     LastPass,
     Release,
     Repair,
     Status,
     parse_status,
 )
-from ipamgc.core.findings import REPORTED, Finding, Kind
-from ipamgc.core.repairs import REPAIRABLE
+from ipamgc.core.catalogue import REPAIRABLE, WATCHED, Kind
+from ipamgc.core.disposition import NEVER, VM_FLOOR
+from ipamgc.core.findings import Finding
 from ipamgc.core.times import format_rfc3339
+from ipamgc.engine.state import State
 from ipamgc.errors import ApiError
 from ipamgc.kube.client import Body, Client
 from ipamgc.kube.resources import CONFIGS
-from ipamgc.operator.state import ControllerState, conditions
+from ipamgc.operator.conditions import conditions
 from ipamgc.operator.tasks import wait_and_clear
 from ipamgc.timing import Backoff, monotonic, wall_clock
 
@@ -107,7 +110,7 @@ class StatusWriter:
     def __init__(
         self,
         client: Client,
-        state: Callable[[], ControllerState],
+        state: Callable[[], State],
         decisions: Decisions,
         reread: Callable[[], Awaitable[None]],
     ) -> None:
@@ -117,6 +120,10 @@ class StatusWriter:
         # The UID of the resource whose stored status we carry on, for as long as we lead.
         self._taken_over: str | None = None
         self._written, self._written_at = Status(), -math.inf
+        # The stored outcomes that we carry on, and the journal's that are in the stored ones.
+        self._inherited: DryRunOutcomes | None = None
+        self._counted, self._taken_over_at = Counter[str](), -math.inf
+        self._outcomes_written = Counter[str]()
 
     async def run(self, news: asyncio.Event) -> NoReturn:
         backoff = Backoff(1)
@@ -135,35 +142,38 @@ class StatusWriter:
             state = self._state()
             if state.is_leader and state.resource and _uid(state.resource) != self._taken_over:
                 await self._reread()
-                self._take_over((state := self._state()).resource)
+                self._take_over(state := self._state())
             if state.is_leader and state.resource:
                 await self._write(state, state.resource)
             else:
                 self._taken_over = None
 
-    def _take_over(self, resource: Body | None) -> None:
-        if resource is None:
+    def _take_over(self, state: State) -> None:
+        if (resource := state.resource) is None:
             return
         stored = parse_status(resource.get("status"))
         counts = stored.counts or Counts()
         self._releases.inherit(stored.recent_releases, counts.released)
         self._repairs.inherit(stored.recent_repairs, counts.repaired or 0)
+        self._taken_over_at = monotonic()
+        self._inherited, self._counted = stored.dry_run_outcomes, self._outcomes_written
         self._taken_over, self._written, self._written_at = _uid(resource), stored, -math.inf
 
-    async def _write(self, state: ControllerState, resource: Body) -> None:
+    async def _write(self, state: State, resource: Body) -> None:
         status = self._build(state, resource)
         routine = status.model_dump(exclude=_ROUTINE) == self._written.model_dump(exclude=_ROUTINE)
         if routine and monotonic() < self._written_at + HEARTBEAT_SECONDS:
             return
         fields = status.model_dump(by_alias=True, exclude_none=True)
-        if state.engine.foreign_ipam:
+        if state.judged and not state.result:
             fields |= self._withdrawn_counts()
+        outcomes = state.journal.outcomes.copy()
         included = self._releases.unwritten, self._repairs.unwritten
         path = CONFIGS.path(config.NAME) + "/status"
         await self._client.json("patch", path, body={"status": fields})
         self._releases.unwritten -= included[0]
         self._repairs.unwritten -= included[1]
-        self._written, self._written_at = status, monotonic()
+        self._written, self._written_at, self._outcomes_written = status, monotonic(), outcomes
 
     def _withdrawn_counts(self) -> dict[str, Any]:
         """A merge patch keeps what it leaves out, and an old "0 leaked" would now mislead."""
@@ -175,20 +185,42 @@ class StatusWriter:
             "lastPass": None,
         }
 
-    def _build(self, state: ControllerState, resource: Body) -> Status:
+    def _outcomes(self, state: State, now: str) -> DryRunOutcomes | None:
+        new = state.journal.outcomes - self._counted
+        if self._inherited is None and (state.spec.dry_run or new):
+            self._inherited = DryRunOutcomes(since=now)
+        if (before := self._inherited) is None:
+            return None
+        policy = state.spec.policy
+        longest = max(t for t in (policy.leak, policy.orphan, VM_FLOOR) if t != NEVER)
+        if monotonic() > self._taken_over_at + 2 * longest:
+            # What has not been decided again by now has gone.
+            before.standing = min(before.standing, new["decided"])
+        return DryRunOutcomes(
+            since=before.since or now,
+            decided=before.decided + max(0, new["decided"] - before.standing),
+            contradicted=before.contradicted + new["contradicted"],
+            freed_elsewhere=before.freed_elsewhere + new["freedElsewhere"],
+            standing=max(
+                before.standing - new["decided"], state.result.decided if state.result else 0
+            ),
+        )
+
+    def _build(self, state: State, resource: Body) -> Status:
         now, current = format_rfc3339(wall_clock()), conditions(state)
         before = {(c.type, c.status): c.last_transition_time for c in self._written.conditions}
         for condition in current:
             condition.last_transition_time = before.get((condition.type, condition.status)) or now
         mode = "DryRun" if state.spec.dry_run else "Enforcing"
         stopped = current[0].status == "False" and not state.spec.dry_run
-        usable = "Unusable" if state.engine.datastore_problem else "Usable"
+        usable = "Unusable" if state.datastore_problem else "Usable"
         status = Status(
             observed_generation=resource["metadata"].get("generation", 0),
             mode="Stopped" if stopped or state.config_problem else mode,
             heartbeat=now,
-            datastore=usable if state.engine.result else "Unknown",
+            datastore=usable if state.judged else "Unknown",
             conditions=current,
+            dry_run_outcomes=self._outcomes(state, now),
             recent_releases=list(self._releases.newest),
             recent_repairs=list(self._repairs.newest),
         )
@@ -196,11 +228,11 @@ class StatusWriter:
             status.counts = Counts(
                 blocks=sum(use.blocks for use in result.uses),
                 allocations=sum(use.allocated for use in result.uses),
-                leaked=result.kinds[Kind.LEAKED_ADDRESS],
+                leaked=result.count(Kind.LEAKED_ADDRESS),
                 released=self._releases.total,
                 repaired=self._repairs.total or None,
             )
-            status.findings = {kind.value: result.kinds[kind] for kind in REPORTED}
+            status.findings = {kind.value: result.count(kind) for kind in WATCHED}
             status.last_pass = LastPass(
                 time=format_rfc3339(result.finished),
                 duration_seconds=round(result.seconds, 3),

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from typing import Any
+from typing import Any, TextIO
 
 import structlog
 from structlog.typing import EventDict, Processor
@@ -26,7 +26,7 @@ def _console_line(logger: Any, method: str, event: EventDict) -> str:
     return "\n".join(map(printable, [line, *trace.splitlines()]))
 
 
-def configure(level: str, log_format: str) -> None:
+def configure(level: str, log_format: str, stream: TextIO | None = None) -> None:
     threshold = logging.getLevelNamesMapping()[level.upper()]
     render = structlog.processors.JSONRenderer() if log_format == "json" else _console_line
     chain: list[Processor] = [
@@ -37,9 +37,9 @@ def configure(level: str, log_format: str) -> None:
     structlog.configure(
         processors=[*chain, render],
         wrapper_class=structlog.make_filtering_bound_logger(threshold),
-        logger_factory=lambda *names: structlog.WriteLogger(sys.stderr),
+        logger_factory=lambda *names: structlog.WriteLogger(stream or sys.stderr),
     )
-    handler = logging.StreamHandler(sys.stderr)
+    handler = logging.StreamHandler(stream or sys.stderr)
     handler.setFormatter(
         structlog.stdlib.ProcessorFormatter(
             foreign_pre_chain=[structlog.stdlib.add_logger_name, *chain],

@@ -12,7 +12,7 @@ from ipamgc.cache.namespaces import NamespaceTable
 from ipamgc.cache.tables import squeeze, unsqueeze
 from ipamgc.core.addresses import LAST_ADDRESS, Span
 from ipamgc.core.allocator import Allocator
-from ipamgc.core.findings import Kind
+from ipamgc.core.catalogue import Kind
 from ipamgc.core.model import Allocation, Block, Claim, Handle, Owner, Pod
 from ipamgc.engine.survey import Surveyor
 from tests.lab.world import World, name_of, pod_handle, sandbox_down

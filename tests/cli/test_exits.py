@@ -10,7 +10,7 @@ import sys
 import click
 import pytest
 
-from ipamgc.cli import sources
+from ipamgc.cli import check
 from ipamgc.cli.main import main
 from ipamgc.errors import SetupError
 from tests.lab.product import ipamgc
@@ -52,14 +52,14 @@ def test_a_bug_in_any_command(invoke, monkeypatch, name, stage):
     ids=lambda value: type(value).__name__,
 )
 def test_each_kind_of_error(invoke, monkeypatch, error, code, message):
-    monkeypatch.setattr(sources, "take_snapshot", raising(error))
+    monkeypatch.setattr(check, "take_snapshot", raising(error))
     done = invoke("check")
     assert (done.exit_code, done.stderr.count("\n")) == (code, 1)
     assert message in done.stderr
 
 
 def test_a_traceback_on_request(invoke, monkeypatch):
-    monkeypatch.setattr(sources, "take_snapshot", raising(ValueError()))
+    monkeypatch.setattr(check, "take_snapshot", raising(ValueError()))
     done = invoke("check", env={"IPAMGC_TRACEBACK": "1"})
     assert (done.exit_code, done.stderr.startswith("Traceback")) == (2, True)
 

@@ -4,8 +4,9 @@ import pytest
 from msgspec.structs import replace
 
 from ipamgc.config import parse_spec
+from ipamgc.core.catalogue import Kind
 from ipamgc.core.disposition import NEVER, Breaker, Ledger, Policy
-from ipamgc.core.findings import Finding, Kind
+from ipamgc.core.findings import Finding
 
 SHORT = {"leakGracePeriod": "1s", "deletedNodeGracePeriod": "1s", "orphanGracePeriod": "1s"}
 UNSAFE = {**SHORT, "unsafeShortGrace": True}

@@ -2,7 +2,8 @@ import pytest
 
 from ipamgc.config import parse_spec
 from ipamgc.core.addresses import parse_address
-from ipamgc.core.findings import Finding, Kind
+from ipamgc.core.catalogue import Kind
+from ipamgc.core.findings import Finding
 
 
 def finding(kind=Kind.LEAKED_ADDRESS, ip="10.0.0.1", **fields):

@@ -11,9 +11,8 @@ from structlog.testing import capture_logs
 
 from ipamgc.cache import usability
 from ipamgc.cache.changes import Changes
-from ipamgc.core import wording
+from ipamgc.core.catalogue import REPORTED
 from ipamgc.core.diagnosis import diagnose
-from ipamgc.core.findings import REPORTED
 from ipamgc.core.model import ObjectKind
 from ipamgc.datastore.decoders import codecs
 from ipamgc.engine.survey import Surveyor
@@ -87,7 +86,7 @@ async def a_pass(surveyor, changes):
     await surveyor.survey(changes.take())
     usability.datastore_problem(surveyor.cache, host_local=False)
     found = [entry.finding for entry in surveyor.ledger]
-    said = [(f.as_json(), wording.advice(f)) for f in found if f.kind in REPORTED]
+    said = [(f.as_json(), f.traits.advice) for f in found if f.kind in REPORTED]
     json.dumps([said, diagnose(found, surveyor.uses)], ensure_ascii=False).encode()
 
 

@@ -3,8 +3,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from ipamgc.core.findings import Finding, Kind
-from ipamgc.engine.executor import Outcome
+from ipamgc.core.catalogue import Kind
+from ipamgc.core.findings import Finding
+from ipamgc.engine.executor import Handled
 from ipamgc.engine.queue import RetryQueue
 from ipamgc.errors import GateShutError
 
@@ -21,7 +22,7 @@ async def worked_off(findings, trouble):
     async def execute(batch):
         await trouble(batch)
         batches.append(batch)
-        return Outcome(written={each.key for each in batch})
+        return Handled(written={each.key for each in batch})
 
     await RetryQueue(SimpleNamespace(execute=execute), lambda *_: None).work_off(findings)
     return batches

@@ -10,7 +10,7 @@ import click
 import pytest
 import yaml
 
-from ipamgc.cli.shared import cluster_options
+from ipamgc.cli.options import cluster_options
 from ipamgc.errors import RequestError, SetupError
 from ipamgc.kube.client import Client
 from tests.kubeconfig.servers import NAMES, Certificate, Server, Tunnel

@@ -16,6 +16,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from tests.lab import calico_etcd, crds
 from tests.lab.api import Api, ApiFailure
 from tests.lab.etcd import Etcd
+from tests.lab.leases import Leases
 from tests.lab.processes import eventually, free_port, kill, spawn
 from tests.lab.tools import tool
 
@@ -30,6 +31,7 @@ _RESET = (
     "events",
     "daemonsets",
     "leases/default",
+    "leases/kube-node-lease",
     "crd.projectcalico.org",
     "projectcalico.org",
     "kubevirt.io",
@@ -46,6 +48,7 @@ class Lab:
         self.etcd = Etcd(f"http://127.0.0.1:{free_port()}")
         self.api = self._crd_api = Api(self.url, self.ca, self.token)
         self._etcd_api = calico_etcd.EtcdApi(self.url, self.ca, self.token, self.etcd)
+        self.leases = Leases(self.etcd)
         self.schema = self.apiserver = self._etcd = None
         # The lab is short of CPU, not of memory.
         self._flags, self._env = apiserver_flags, apiserver_env or {"GOGC": "300"}
@@ -63,12 +66,14 @@ class Lab:
             (self.folder / "tokens.csv").write_text(f"{self.token},admin,admin,system:masters\n")
             self.start()
             self.reset()
+            self.leases.start()
         except BaseException:
             self.__exit__()
             raise
         return self
 
     def __exit__(self, *_):
+        self.leases.stop()
         self.stop()
         shutil.rmtree(self.folder, ignore_errors=True)
 
@@ -183,6 +188,7 @@ class Lab:
         for prefix in _RESET:
             self.etcd.delete_prefix(f"/registry/{prefix}/")
         self.etcd.delete_prefix("/calico/")
+        self.leases.cut_off.clear()
         wanted = crds.definitions(schema) if schema and schema != ETCD else []
         ours = crds.ours()
         kept = [ours, *wanted] if schema == self.schema else [ours]
@@ -204,6 +210,8 @@ class Lab:
             self.etcd.write(calico_etcd.as_text(e for _, entries in halves for e in entries))
         else:
             self.etcd.plant(map(self.api.adapt, bodies))
+        if any(body["kind"] == "Node" for body in bodies):
+            self.leases.renew()
 
     def configure(self, **spec):
         body = {"kind": "IPAMGCConfig", "metadata": {"name": "default"}, "spec": spec}

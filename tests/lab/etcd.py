@@ -60,6 +60,10 @@ class Etcd:
             for kv in found.get("kvs", ())
         ]
 
+    def keys(self, prefix):
+        found = self.call("kv/range", keys_only=True, **_range(prefix))
+        return [b64decode(kv["key"]).decode() for kv in found.get("kvs", ())]
+
     def swap(self, key, value, revision):
         """Writes if the key is at this revision, 0 for absent. The new revision, or None."""
         unchanged = {"key": _text(key), "target": "MOD", "mod_revision": revision}

@@ -82,8 +82,22 @@ def pod(key, on="n1", ips=(), *, phase=None, annotations=None, age=0, **spec):
     }
 
 
-def sandbox_down(body, age, *, has_run=True):
-    """Makes the pod's status what the kubelet reports of a sandbox that is not up."""
+def _status_write(manager, age, fields):
+    entry = {"manager": manager, "operation": "Update", "apiVersion": "v1", "subresource": "status"}
+    return entry | {"time": rfc3339(age), "fieldsType": "FieldsV1", "fieldsV1": fields}
+
+
+def sandbox_down(body, age, *, has_run=True, added=None):
+    """Makes the pod's status what the kubelet reports of a sandbox that is not up.
+
+    `added` is how long ago, by the API server's clock, Calico last annotated the pod.
+    """
+    owned = {'k:{"type":"PodReadyToStartContainers"}': {}}
+    writes = [_status_write("kubelet", age, {"f:status": {"f:conditions": owned}})]
+    if added is not None:
+        owned = {"f:metadata": {"f:annotations": {f"f:{ANNOTATION}containerID": {}}}}
+        writes.append(_status_write("calico", added, owned))
+    body["metadata"]["managedFields"] = writes
     condition = {"type": "PodReadyToStartContainers", "status": "False"}
     container = {"name": "app", "state": {"waiting": {"reason": "ContainerCreating"}}}
     if has_run:

@@ -6,16 +6,17 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
+from ipamgc.telemetry.tally import Tally
 
 from ipamgc.config import parse_spec
-from ipamgc.core.findings import Finding, Kind
+from ipamgc.core.catalogue import Kind
+from ipamgc.core.findings import Finding
 from ipamgc.engine.state import EngineState
 from ipamgc.errors import ApiError
+from ipamgc.operator.conditions import conditions
 from ipamgc.operator.events import ConfigEvents
-from ipamgc.operator.state import ControllerState, conditions
 from ipamgc.operator.status import Decisions, StatusWriter
 from ipamgc.telemetry.metrics import PassResult
-from ipamgc.telemetry.tally import Tally
 from ipamgc.timing import monotonic
 
 pytestmark = pytest.mark.looptime

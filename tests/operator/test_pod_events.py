@@ -5,7 +5,8 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from ipamgc.core.findings import Finding, Kind
+from ipamgc.core.catalogue import Kind
+from ipamgc.core.findings import Finding
 from ipamgc.errors import ApiError
 from ipamgc.operator.events import PodEvents
 from ipamgc.timing import monotonic

@@ -11,6 +11,7 @@ from ipamgc.commands.release import ReleasePlan
 from ipamgc.commands.repair import RepairPlan
 from ipamgc.commands.selection import Selection
 from ipamgc.commands.snapshot import snapshot_store
+
 from ipamgc.config import parse_spec
 from ipamgc.core.model import ObjectKind
 from ipamgc.engine.engine import Engine

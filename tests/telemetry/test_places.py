@@ -1,13 +1,14 @@
 import random
 
 import pytest
+from ipamgc.telemetry.pool_metrics import pool_rows
+from ipamgc.telemetry.tally import OTHER, Tally, top
 
 from ipamgc.core.addresses import parse_cidr
 from ipamgc.core.allocator import PoolUse
-from ipamgc.core.findings import Finding, Kind
+from ipamgc.core.catalogue import Kind
+from ipamgc.core.findings import Finding
 from ipamgc.core.model import Pool
-from ipamgc.telemetry.pool_metrics import pool_rows
-from ipamgc.telemetry.tally import OTHER, Tally, top
 
 
 def test_findings_are_counted_where_they_lie():

@@ -7,7 +7,7 @@ from google.protobuf.message import DecodeError
 from msgspec import Struct, field
 
 from ipamgc.core.addresses import Address
-from ipamgc.core.model import Manager, Pod, Request
+from ipamgc.core.model import LONGEST_REQUEST, Manager, Pod, Request
 from ipamgc.core.times import parse_rfc3339
 from ipamgc.core.verdicts import LOST_AFTER_SECONDS
 from ipamgc.datastore.decoders.metadata import (
@@ -218,16 +218,19 @@ def _pod(
     multus = _annotated(annotations, _NETWORK_STATUS) if on_a_node else []
     claims, reported, annotated, problem = _addresses(status if networked else [], calico, multus)
     stale_status = bool(down and reported and calico and not any(calico))
-    only_annotated = (claims or (endpoint_in_etcd and on_a_node)) and not reported
-    lost_at = down.since if down and down.after_running and only_annotated else None
+    sandbox = "" if endpoint_in_etcd else annotations.get(_SANDBOX, "")
+    had_sandbox = on_a_node and not reported and (claims or sandbox or endpoint_in_etcd)
+    lost_at = down.since if down and down.after_running and had_sandbox else None
     request: Request | None = None
     if (
         on_a_node
         and not terminating
-        and (stale_status or lost_at or not claims or (endpoint_in_etcd and down))
+        and (stale_status or not reported or (endpoint_in_etcd and down))
     ):
         request = read_request(annotations, uid)
-    sandbox = "" if endpoint_in_etcd else annotations.get(_SANDBOX, "")
+    if on_a_node and (asked := annotations.get(_NO_IPAM)):
+        # The CNI will put these on the pod without asking IPAM whether they are free.
+        claims = tuple(sorted({*claims, *salvage_addresses(asked[:LONGEST_REQUEST])[:2]}))
     fixed = bool(annotations.get(_FIXED) or annotations.get(_NO_IPAM))
     pools = bool(annotations.get(_POOLS[0]) or annotations.get(_POOLS[1]))
     return Pod(
@@ -257,7 +260,9 @@ def _pod(
         manager=_MANAGERS.get(owner_kind, Manager.OTHER),
         unready=unready,
         down_since=(down and down.since) or None,
-        loss_confirmed=bool(lost_at and down and down.after_last_add and not endpoint_in_etcd),
+        loss_confirmed=bool(
+            lost_at and down and not endpoint_in_etcd and (down.after_last_add or not annotated)
+        ),
     )
 
 

@@ -9,7 +9,7 @@ from ipamgc.core.addresses import (
     Span,
     format_address,
     parse_address,
-    parse_cidr,
+    span_of_cidr,
 )
 from ipamgc.core.findings import Finding
 from ipamgc.errors import SetupError
@@ -27,16 +27,17 @@ class Referent(NamedTuple):
     def concerns(self, finding: Finding) -> bool:
         if self.kind in ("pod", "node"):
             return self.name == (finding.pod if self.kind == "pod" else finding.node)
-        if self.kind == "pool" and self.name in finding.pool.split(","):
+        if self.kind == "pool" and self.name in (
+            finding.pool,
+            *(finding.pools if finding.blocks else ()),
+        ):
             return True
         if self.span is None:
             return False
         if finding.address is not None:
             return self.span.holds(finding.address)
-        with suppress(ValueError):
-            cidrs = finding.block.split(",") if self.kind != "address" else ()
-            return any(self.span.overlaps(parse_cidr(cidr, strict=False)) for cidr in cidrs)
-        return False
+        cidrs = (finding.blocks or [finding.block]) if self.kind != "address" else ()
+        return any(map(self.span.overlaps, filter(None, map(span_of_cidr, cidrs))))
 
 
 class Subject:
@@ -67,7 +68,7 @@ class Subject:
             same = [pool.name for pool in cache.pools() if pool.span == span]
             if len(same) == 1:
                 return Referent("pool", same[0], span)
-            return Referent("cidr", f"{format_address(span.first)}/{_prefix(span)}", span)
+            return Referent("cidr", span.cidr, span)
         kind, slash, name = text.partition("/")
         if not slash:
             kind, name = "", text
@@ -82,10 +83,6 @@ class Subject:
         return Referent("node", name)
 
 
-def _prefix(span: Span) -> int:
-    return (32 if span.family == 4 else 128) - (span.size.bit_length() - 1)
-
-
 def _address(text: str) -> Address | None:
     with suppress(ValueError):
         return parse_address(text.removesuffix("/128" if ":" in text else "/32"))
@@ -93,12 +90,9 @@ def _address(text: str) -> Address | None:
 
 
 def _network(text: str) -> Span | None:
-    try:
-        span = parse_cidr(text, strict=False)
-    except ValueError:
+    if (span := span_of_cidr(text)) is None:
         return None
     bare = text.partition("/")[0]
     if parse_address(bare) != span.first:
-        network = f"{format_address(span.first)}/{_prefix(span)}"
-        raise SetupError(f"{text!r} has host bits set: give the address {bare}, or {network}")
+        raise SetupError(f"{text!r} has host bits set: give the address {bare}, or {span.cidr}")
     return span

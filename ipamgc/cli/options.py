@@ -1,21 +1,23 @@
 """Options that the commands have in common. It must import quickly."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, TypeVar, cast
 
 import click
 
 from ipamgc import footprint
-from ipamgc.cli.exits import COULD_NOT as COULD_NOT
-from ipamgc.cli.exits import FINDINGS as FINDINGS
-from ipamgc.cli.exits import INTERRUPTED as INTERRUPTED
-from ipamgc.cli.exits import plain_errors as plain_errors
+from ipamgc.core.addresses import Address, parse_address
 from ipamgc.core.times import parse_duration
 from ipamgc.errors import SetupError
 from ipamgc.kube.target import Target
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+_output = click.option(
+    "-o", "--output", type=click.Choice(["table", "json"]), default="table", show_default=True
+)
 
 
 def examples(*lines: str) -> str:
@@ -100,9 +102,7 @@ def cluster_options(command: F, *, several: bool = False) -> F:
             "Default: the ETCD_* variables.",
         ),
     )
-    for option in reversed(declared):
-        option(with_target)
-    return cast(F, with_target)
+    return _with(declared, cast(F, with_target))
 
 
 def source_options(command: F, *, several: bool = False) -> F:
@@ -113,10 +113,7 @@ def source_options(command: F, *, several: bool = False) -> F:
         multiple=True,
         help="Read a saved dump, not a cluster: a file, an archive, a folder, or -. Repeatable.",
     )
-    output = click.option(
-        "-o", "--output", type=click.Choice(["table", "json"]), default="table", show_default=True
-    )
-    return dumps(output(cluster_options(command, several=several)))
+    return dumps(_output(cluster_options(command, several=several)))
 
 
 def parsed_by(parse: Callable[[str], Any]) -> Callable[[Any, Any, Any], Any]:
@@ -129,3 +126,54 @@ def parsed_by(parse: Callable[[str], Any]) -> Callable[[Any, Any, Any], Any]:
             raise click.BadParameter(str(error)) from None
 
     return callback
+
+
+def _address(text: str) -> Address:
+    try:
+        return parse_address(text.strip())
+    except ValueError:
+        raise ValueError(f"{text!r} is not an IP address") from None
+
+
+def _name(text: str) -> str:
+    if not text.strip():
+        raise ValueError("it is empty: is a shell variable not set?")
+    return text
+
+
+def selection_options(command: F) -> F:
+    def narrowing(
+        *names: str, says: str, metavar: str = "NAME", parse: Callable[[str], Any] = _name
+    ) -> Any:
+        return click.option(
+            *names, metavar=metavar, multiple=True, callback=parsed_by(parse), help=says
+        )
+
+    options = [
+        narrowing(
+            "--ip",
+            "addresses",
+            says="Only this address. Repeatable, like the next three.",
+            metavar="ADDRESS",
+            parse=_address,
+        ),
+        narrowing("--node", "nodes", says="Only this node's."),
+        narrowing("--pool", "pools", says="Only in this IPPool."),
+        narrowing("-n", "--namespace", "namespaces", says="Only for the pods of this namespace."),
+    ]
+    return _with(options, command)
+
+
+def plan_options(command: F) -> F:
+    options = [
+        click.option("--all", "show_all", is_flag=True, help="List the whole plan, however long."),
+        click.option("--dry-run", is_flag=True, help="Show the plan, and write nothing."),
+        click.option("-y", "--yes", is_flag=True, help="Do not ask."),
+    ]
+    return _with([*options, _output, cluster_options], command)
+
+
+def _with(options: Sequence[Callable[[F], F]], command: F) -> F:
+    for option in reversed(options):
+        command = option(command)
+    return command

@@ -1,0 +1,280 @@
+"""Who has one address, the evidence, and what happens to it next."""
+
+from collections import defaultdict
+from functools import cached_property
+
+from ipamgc.cache.cache import Cache
+from ipamgc.cli.advice import Advisor
+from ipamgc.cli.plan import Selection
+from ipamgc.cli.snapshot import Snapshot
+from ipamgc.cli.terminal import Screen
+from ipamgc.config_status import why_idle
+from ipamgc.core.addresses import Address, Span, format_address
+from ipamgc.core.catalogue import Kind
+from ipamgc.core.disposition import Obstacle, disposition
+from ipamgc.core.findings import Finding
+from ipamgc.core.model import Claim, Owner, Pool
+from ipamgc.core.pools import pool_of
+from ipamgc.core.repairs import REFUSALS
+from ipamgc.core.report import Json
+from ipamgc.core.times import format_duration, format_rfc3339
+from ipamgc.core.verdicts import HELD, Outcome
+from ipamgc.core.view import Booking
+
+_STATES = {Outcome.KEEP: "allocated", Outcome.LEAK: "leaked", Outcome.COOLDOWN: "cooling down"}
+
+
+class AddressReport(Json):
+    ip: str
+    pool: str
+    block: str
+    affinity: str
+    evidence: list[str]
+    state: str
+    next: str
+    # The rest is only for an address that is allocated.
+    owner: str | None = None
+    pod: str | None = None
+    node: str | None = None
+    service: str | None = None
+    vm: str | None = None
+    borrowed: bool | None = None
+    handle: str | None = None
+    allocated_at: str | None = None
+    verdict: str | None = None
+    reason: str | None = None
+    rule: int | None = None
+    why: str | None = None
+    fix: str | None = None
+
+    def show(self, screen: Screen) -> None:
+        screen.say(
+            f"{self.ip} is {self.state}", "bold yellow" if self.state == "leaked" else "bold"
+        )
+        name = (self.service and f"Service {self.service}") or self.vm or self.pod
+        rows = [
+            ("Pool", self.pool),
+            ("Block", self.block and f"{self.block} ({self.affinity or 'no affinity'})"),
+            (
+                "Owner",
+                " ".join(filter(None, (self.owner, name, self.node and f"on node {self.node}"))),
+            ),
+            ("Handle", self.handle),
+            ("Booked", self.allocated_at),
+            *(("" if n else "Evidence", text) for n, text in enumerate(self.evidence)),
+            (
+                "Verdict",
+                self.verdict and f"{self.verdict}, {self.reason} (rule {self.rule}): {self.why}",
+            ),
+            ("Next", self.next),
+        ]
+        screen.table(None, [row for row in rows if row[1]], indent=2)
+        if self.fix:
+            screen.verbatim(self.fix, indent=4)
+
+
+def pod_state(cache: Cache, name: str) -> str:
+    pod = cache.pod(name)
+    if pod is None:
+        return f"Pod {name} does not exist"
+    claims = " and ".join(map(format_address, pod.claims))
+    facts = [
+        f"on node {pod.node}" if pod.node else "unscheduled",
+        "finished" * pod.finished,
+        "terminating" * pod.terminating,
+        "on the host network" * pod.host_network,
+        f"created {format_rfc3339(pod.created)}" if pod.created else "",
+        f"in sandbox {pod.sandbox[:12]}" if pod.sandbox and not pod.claim.stale else "",
+        f"with its sandbox down, still naming {claims}"
+        if claims and pod.claim.stale
+        else f"claiming {claims or 'no address'}",
+        f"partly unreadable ({pod.unreadable})" if pod.unreadable else "",
+    ]
+    return f"Pod {name} exists: {', '.join(filter(None, facts))}"
+
+
+def node_state(cache: Cache, name: str) -> str:
+    node = cache.node(name)
+    if node is None:
+        return f"Node {name} does not exist"
+    facts = [
+        "NotReady" * (not node.ready),
+        "fenced" * node.fenced,
+        "cordoned" * (not node.schedulable),
+    ]
+    said = " and ".join(filter(None, facts))
+    return f"Node {name} exists" + (f", and is {said}" if said else "")
+
+
+def _claim(claim: Claim) -> str:
+    if claim.stale:
+        return f"Pod {claim.pod} still names it, though its sandbox is down"
+    return f"{f'Pod {claim.pod}' if claim.pod else f'Node {claim.node}'} claims it"
+
+
+class AddressExplainer:
+    def __init__(self, snapshot: Snapshot, advisor: Advisor) -> None:
+        self._snapshot, self._cache, self._advisor = snapshot, snapshot.cache, advisor
+
+    @cached_property
+    def _findings_at(self) -> dict[Address | None, list[Finding]]:
+        found = defaultdict(list)
+        for finding in self._snapshot.findings:
+            found[finding.address].append(finding)
+        return found
+
+    def explain(self, address: Address, *, pod: str = "") -> AddressReport:
+        """Of several allocations it tells of this pod's, or of one whose pod has the address."""
+        cache, judge, span = self._cache, self._snapshot.judge, Span(address, address)
+        pool, blocks = pool_of(cache.pools(), span), judge.blocks(cache.blocks_at(address))
+        claims = cache.claims(span).get(address, [])
+        holders = {claim.pod for claim in claims}
+        booked = sorted(
+            judge.bookings_at(address),
+            key=lambda b: (not pod or b.allocation.pod != pod, b.allocation.pod not in holders),
+        )
+        block = booked[0].block if booked else next(iter(blocks), None)
+        reservations = [
+            r.name for r in cache.reservations() if any(s.holds(address) for s in r.spans)
+        ]
+        evidence = [_claim(claim) for claim in claims] or [
+            "No pod or Node reports it as its address"
+        ]
+        evidence += [f"It is reserved by IPReservation {name}" for name in sorted(reservations)]
+        evidence += [f"Block {b.cidr} is invalid: {b.problem}" for b in blocks if b.problem]
+        evidence += [
+            f"Block {b.block.cidr} books it too, for {b.allocation.pod or b.allocation.handle}"
+            for b in booked[1:]
+        ]
+        place = (block.cidr, block.affinity) if block else ("", "")
+        report = AddressReport(
+            format_address(address), pool.name if pool else "", *place, evidence, "", ""
+        )
+        report.next, report.fix = self._next_step(address)
+        if booked:
+            self._add_allocation(report, booked[0])
+        elif pool is None and block is None:
+            report.state, report.next = (
+                "outside every pool",
+                report.next or "Nothing: Calico does not manage it.",
+            )
+        else:
+            in_use = any(not claim.stale for claim in claims)
+            report.state = (
+                "in use but not allocated" if in_use else "reserved" if reservations else "free"
+            )
+            fate = self._fate_if_free(pool, reserved=bool(reservations), in_use=in_use)
+            report.next = f"{fate} {report.next * in_use}".strip()
+        for name in sorted({claim.node for claim in claims} - {report.node}):
+            if (node := cache.node(name)) and not node.ready:
+                evidence.append(node_state(cache, name))
+        return report
+
+    def _fate_if_free(self, pool: Pool | None, *, reserved: bool, in_use: bool) -> str:
+        if pool is None:
+            return "Calico does not hand it out: its block is in no pool."
+        if reserved:
+            return "Calico does not hand it out by itself."
+        if why_not := self._snapshot.allocator.pools.why_not_for_pods(pool):
+            return f"Calico gives it to no new pod: pool {pool.name} {why_not.why}."
+        return f"Calico may give it to {'another' if in_use else 'a new'} pod."
+
+    def _add_allocation(self, report: AddressReport, booking: Booking) -> None:
+        cache, (block, _, allocation) = self._cache, booking
+        verdict, evidence = self._snapshot.judge.verdict(booking), report.evidence
+        evidence += [pod_state(cache, allocation.pod)] if allocation.pod else []
+        evidence += [node_state(cache, allocation.node)] if allocation.node else []
+        if allocation.owner is Owner.VM and allocation.vm:
+            gone = cache.vm_is_gone(allocation.vm)
+            evidence.append(f"VM {allocation.vm} is {'gone' if gone else 'not proven gone'}")
+        report.borrowed = bool(allocation.node) and allocation.node != block.host
+        if report.borrowed:
+            lender = f"node {block.host}'s block" if block.host else "a block that is no node's"
+            evidence.append(f"Node {allocation.node} borrowed it from {lender}")
+        report.state = "held" if verdict == HELD else _STATES[verdict.outcome]
+        report.owner, report.pod, report.node = (
+            allocation.owner.label,
+            allocation.pod,
+            allocation.node,
+        )
+        report.service, report.vm = allocation.service, allocation.vm
+        report.handle, report.allocated_at = allocation.handle, allocation.timestamp
+        report.verdict, report.reason = verdict.outcome.value, verdict.reason
+        report.rule, report.why = verdict.rule, verdict.why
+        if verdict.outcome is Outcome.KEEP:
+            report.next = (
+                f"ipamgc keeps it. {report.next}" if report.next else "Nothing: ipamgc keeps it."
+            )
+        elif verdict.outcome is Outcome.COOLDOWN:
+            report.next = (
+                f"It may be freed {format_duration(cache.ipam_config.cooldown_seconds)} after its "
+                "release."
+            )
+        elif not report.next:
+            report.next = "It goes with its block, or is judged again at the next look."
+
+    def _next_step(self, address: Address) -> tuple[str, str | None]:
+        """What the address's findings call for, if it has any, and the command that does it now."""
+        snapshot, findings = self._snapshot, self._findings_at.get(address, [])
+        if any(finding.kind is Kind.DUPLICATE_ADDRESS for finding in findings):
+            return "It has more than one holder, and only a restart settles that.", None
+        finding = next(
+            (f for f in findings if f.traits.remedy and f.kind is not Kind.COOLING_ADDRESS), None
+        )
+        if finding is None:
+            return "See its finding." if findings else "", None
+        policy, verb, ip = (
+            snapshot.controller_policy,
+            "repair" if finding.is_repair else "free",
+            format_address(address),
+        )
+        fate = disposition(
+            finding, policy, refusal=snapshot.repairer(policy.repair_options).refusal(finding)
+        )
+        if kept := policy.scope.why_kept(finding):
+            return (
+                f"The configuration's {kept} covers it, so ipamgc never writes it, by hand either.",
+                None,
+            )
+        if fate.obstacle is Obstacle.REFUSED:
+            return f"ipamgc repair would refuse it: {REFUSALS[fate.detail]}.", None
+        if finding.is_repair:
+            command = self._advisor.cure(finding).command and self._advisor.words(
+                "ipamgc", "repair", "--ip", ip
+            )
+        else:
+            command = self._advisor.release(
+                [finding], Selection(addresses=frozenset([address])), "--ip", ip
+            )[1]
+        when = (
+            f"after a grace period of {format_duration(fate.ripe_at)}"
+            if fate.obstacle is not Obstacle.TURNED_OFF
+            else ""
+        )
+        by_itself = self._by_itself(fate.obstacle, fate.detail, verb, when)
+        return by_itself + f" To {verb} it now:" * bool(command), command or None
+
+    def _by_itself(self, obstacle: Obstacle | None, detail: str, verb: str, when: str) -> str:
+        """Only a controller that is alive is said to do anything."""
+        snapshot, info = self._snapshot, self._cache.info
+        idle = why_idle(
+            snapshot.status,
+            now=snapshot.now,
+            full_scan_interval=snapshot.spec.sync.full_scan_interval,
+        )
+        if obstacle is Obstacle.TURNED_OFF:
+            return f"The configuration turns off its {'collection' if verb == 'free' else verb}."
+        if obstacle is Obstacle.BREAKER:
+            return f"No controller will {verb} it. {snapshot.controller_policy.breaker.message}"
+        if snapshot.config_body is None:
+            lack = "could be read" if snapshot.config_error else "was found"
+            return f"No IPAMGCConfig {lack}; by default a controller would {verb} it {when}."
+        if obstacle is Obstacle.OUT_OF_SCOPE:
+            return f"It is outside the configuration's {detail}, so no controller will {verb} it."
+        if obstacle is Obstacle.DRY_RUN and idle:
+            return f"Nothing will {verb} it by itself: dry-run is on, and {idle}."
+        if obstacle is Obstacle.DRY_RUN:
+            return f"The controller is in dry-run: it only logs it, {when}."
+        if stopped := "Calico's datastore is locked" if info and info.locked else idle:
+            return f"Nothing will {verb} it by itself: {stopped}. Otherwise that comes {when}."
+        return f"The controller {verb}s it {when}."

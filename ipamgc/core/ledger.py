@@ -1,0 +1,92 @@
+"""Every current finding and its first sighting, grouped by what is judged together."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from ipamgc.core.addresses import block_name
+from ipamgc.core.catalogue import Kind, Rule
+from ipamgc.core.disposition import Disposition, WritePolicy, disposition
+from ipamgc.core.findings import Finding, Key
+
+
+class Area(NamedTuple):
+    """A block, even a missing one; a handle; or with neither, the outlook."""
+
+    block: str = ""
+    handle: str = ""
+
+    @classmethod
+    def of(cls, finding: Finding) -> "Area":
+        match finding.traits.rule:
+            case Rule.OUTLOOK:
+                return cls()
+            case Rule.HANDLE:
+                return cls(handle=finding.name)
+            case Rule.AFFINITY:
+                return cls(block=block_name(finding.block))
+        return cls(block=finding.name)
+
+
+class Entry(Struct, gc=False):
+    finding: Finding
+    since: float
+    # Dry-run has logged its decision on this garbage.
+    dry_run_logged: bool = False
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.areas: dict[Area, dict[Key, Entry]] = {}
+        self.node_gone_since: dict[str, float] = {}
+        # Leaks that ended without a write of ours, until someone takes them.
+        self.ended_leaks: list[Entry] = []
+
+    def __iter__(self) -> Iterator[Entry]:
+        return iter([entry for area in self.areas.values() for entry in area.values()])
+
+    def __len__(self) -> int:
+        return sum(map(len, self.areas.values()))
+
+    def record(self, area: Area, findings: Iterable[Finding], now: float) -> None:
+        """Replace an area's findings. Garbage seen without a break keeps its clock."""
+        before = self.areas.pop(area, {})
+        entries: dict[Key, Entry] = {}
+        for finding in findings:
+            entry = before.get(finding.key)
+            if entry is None or not entry.finding.is_same_garbage(finding):
+                entry = Entry(finding, now)
+            elif finding.node_gone and finding.reason != entry.finding.reason:
+                entry.since = now  # A finished pod has now been deleted too.
+            elif entry.finding.node_gone and not finding.node_gone:
+                entry.since = now  # Its Node has been made anew.
+            entry.finding = finding
+            entries[finding.key] = entry
+            if finding.node_gone:
+                self.node_gone_since.setdefault(finding.node, now)
+        if entries:
+            self.areas[area] = entries
+        self._ended(entry for key, entry in before.items() if entries.get(key) is not entry)
+
+    def entry(self, finding: Finding) -> Entry | None:
+        entry = self.areas.get(Area.of(finding), {}).get(finding.key)
+        return entry if entry and entry.finding.is_same_garbage(finding) else None
+
+    def forget(self, finding: Finding, *, written: bool = False) -> None:
+        entries = self.areas.get(area := Area.of(finding), {})
+        if (entry := entries.pop(finding.key, None)) and not written:
+            self._ended([entry])
+        if not entries:
+            self.areas.pop(area, None)
+
+    def _ended(self, entries: Iterable[Entry]) -> None:
+        self.ended_leaks += [e for e in entries if e.finding.kind is Kind.LEAKED_ADDRESS]
+
+    def disposition(
+        self, entry: Entry, policy: WritePolicy, now: float, refusal: str = ""
+    ) -> Disposition:
+        gone_since = self.node_gone_since.get(entry.finding.node, now)
+        return disposition(
+            entry.finding, policy, since=entry.since, node_gone_since=gone_since, refusal=refusal
+        )
