@@ -10,20 +10,17 @@ class SetupError(Exception):
 class RequestError(Exception):
     """A request to the API server or to Calico's datastore had no usable answer."""
 
-    @property
-    def is_transient(self) -> bool:
-        """The same request may well succeed later."""
-        return True
-
-    @property
-    def is_denied(self) -> bool:
-        """Our credentials are refused, or lack the permission."""
-        return False
-
-    @property
-    def may_have_happened(self) -> bool:
-        """For a write: it may have been stored, and only its reply lost."""
-        return self.is_transient
+    # The same request may well succeed later.
+    is_transient = True
+    # For a write: it may have been stored, and only its reply lost.
+    may_have_happened = True
+    # Our credentials are refused, or lack the permission.
+    is_denied = False
+    # Of those two, a Kubernetes role would help.
+    is_forbidden = False
+    # The version that a list or a watch was to go on from is no longer served.
+    is_expired = False
+    is_too_large = False
 
     @property
     def with_advice(self) -> str:
@@ -57,37 +54,26 @@ class ApiError(RequestError):
         self.code = code
         self.status = status or {}
         self.retry_after = retry_after
-
-    @property
-    def is_transient(self) -> bool:
-        return self.code in (0, 408, 429) or self.code >= 500
-
-    @property
-    def is_denied(self) -> bool:
-        return self.code in (401, 403)
-
-    @property
-    def is_cache_behind(self) -> bool:
-        """The server's watch cache has not reached the version that was asked for."""
-        return self.code == 504 and "Too large resource version" in str(self)
-
-    @property
-    def may_have_happened(self) -> bool:
-        return self.is_transient and self.code != 429
+        self.is_transient = code in (0, 408, 429) or code >= 500
+        self.may_have_happened = self.is_transient and code != 429
+        self.is_denied, self.is_forbidden = code in (401, 403), code == 403
+        self.is_expired = code == 410
+        # The server's watch cache has not reached the version that was asked for.
+        self.is_cache_behind = code == 504 and "Too large resource version" in message
 
     @property
     def with_advice(self) -> str:
         if self.code == 401:
             return f"The API server refuses our credentials ({self}): log in again, or renew them"
         if self.code == 403:
-            return f"Missing permission ({self}): grant it with RBAC, as deploy/rbac.yaml does"
+            return f"Missing permission ({self}): grant it with RBAC"
         if self.code == 0:
             return f"No usable answer from the API server ({self}): check that it is reachable"
         return str(self)
 
 
 class ReplyTooLargeError(ApiError):
-    pass
+    is_too_large = True
 
 
 class UntrustedServerError(ApiError):

@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
@@ -11,20 +11,21 @@ from typing import Any
 import msgspec
 
 from ipamgc.core.model import Heartbeat, Installation, Node, ObjectKind, Pod
-from ipamgc.datastore.decoders.codecs import CODECS, FROM_PROTOBUF
+from ipamgc.datastore.decoders.codecs import CODECS, Codec
 from ipamgc.datastore.protocol import OPTIONAL_KINDS, Feed, Stored
 from ipamgc.errors import ApiError
 from ipamgc.kube.client import Client
-from ipamgc.kube.lists import Listing, Sink, list_all, pages
+from ipamgc.kube.lists import Listing, Progress, Sink, list_all, no_progress, pages
 from ipamgc.kube.reflector import Reflector
-from ipamgc.kube.resources import LEASES, Resource
+from ipamgc.kube.resources import LEASES, NAMESPACES, NODES, PODS, Resource
 
 VMS = Resource("kubevirt.io", "v1", "virtualmachines", "VirtualMachine", namespaced=True)
 VMIS = Resource(
     "kubevirt.io", "v1", "virtualmachineinstances", "VirtualMachineInstance", namespaced=True
 )
+WORKLOADS = {ObjectKind.NAMESPACE: NAMESPACES, ObjectKind.NODE: NODES, ObjectKind.POD: PODS}
 _INSTALLATIONS = Resource("operator.tigera.io", "v1", "installations", "Installation")
-_DAEMON_SETS = Resource("apps", "v1", "daemonsets", "DaemonSet", namespaced=True)
+DAEMON_SETS = Resource("apps", "v1", "daemonsets", "DaemonSet", namespaced=True)
 _SERVICE_CIDRS = [
     Resource("networking.k8s.io", version, "servicecidrs", "ServiceCIDR")
     for version in ("v1", "v1beta1")
@@ -40,49 +41,57 @@ _READ_SINGLY = (
 )
 
 
+async def read_if_allowed(client: Client, resource: Resource, key: str) -> dict[str, Any]:
+    """Empty for an object that is absent, or closed to us."""
+    try:
+        return await client.get(resource, key) or {}
+    except ApiError as error:
+        if error.is_transient:
+            raise
+        return {}
+
+
+def variable_of(daemon_set: dict[str, Any], name: str) -> str:
+    """In lower case."""
+    containers = (
+        daemon_set.get("spec", {}).get("template", {}).get("spec", {}).get("containers", ())
+    )
+    variables = (variable for container in containers for variable in container.get("env", ()))
+    return next((v.get("value", "").lower() for v in variables if v.get("name") == name), "")
+
+
 class ApiObjects:
     """The reading half of the protocol, for whichever kinds the API server holds."""
 
-    def __init__(self, client: Client, resources: Mapping[ObjectKind, Resource]) -> None:
-        self._client, self._resources = client, resources
+    def __init__(
+        self,
+        client: Client,
+        resources: Mapping[ObjectKind, Resource],
+        codecs: Mapping[ObjectKind, Codec[Any]] = CODECS,
+    ) -> None:
+        self._client, self._resources, self._codecs = client, resources, codecs
         self._pods_version = ""
         self.kinds = list(resources)
         self.installation = Installation()
 
-    @property
-    def host_local(self) -> bool:
-        return self.installation.host_local
+    async def read_installation(self) -> None:
+        self.installation = Installation(await self._is_host_local(), await self._service_cidrs())
 
-    async def read_installation(self, *, again: bool = False) -> None:
-        """A cluster does not leave Calico's IPAM while it runs, so that is asked only once."""
-        host_local = (self.host_local or not again) and await self._declares_host_local()
-        self.installation = Installation(host_local, await self._service_cidrs())
-
-    async def _declares_host_local(self) -> bool:
-        async def spec(resource: Resource, key: str) -> Any:
-            try:
-                return ((await self._client.get(resource, key)) or {}).get("spec") or {}
-            except ApiError:
-                return {}
-
-        cni = (await spec(_INSTALLATIONS, "default")).get("cni") or {}
-        if (cni.get("ipam") or {}).get("type") == "HostLocal":
+    async def _is_host_local(self) -> bool:
+        operators = await read_if_allowed(self._client, _INSTALLATIONS, "default")
+        if operators.get("spec", {}).get("cni", {}).get("ipam", {}).get("type") == "HostLocal":
             return True
-        template = (await spec(_DAEMON_SETS, "kube-system/calico-node")).get("template") or {}
-        return any(
-            variable.get("name") == "USE_POD_CIDR" and variable.get("value", "").lower() == "true"
-            for container in template.get("spec", {}).get("containers", ())
-            for variable in container.get("env", ())
-        )
+        calico_node = await read_if_allowed(self._client, DAEMON_SETS, "kube-system/calico-node")
+        return variable_of(calico_node, "USE_POD_CIDR") == "true"
 
     async def _service_cidrs(self) -> tuple[str, ...]:
         for resource in _SERVICE_CIDRS:
             try:
                 listed = await self._client.json("list", resource.collection())
             except ApiError as error:
-                if error.code == 404:
-                    continue
-                return self.installation.service_cidrs if error.is_transient else ()
+                if error.is_transient:
+                    raise
+                continue
             specs = (item.get("spec") or {} for item in listed.get("items") or ())
             return tuple(sorted({cidr for spec in specs for cidr in spec.get("cidrs") or ()}))
         return ()
@@ -97,7 +106,8 @@ class ApiObjects:
         ]
 
     def listing(self, kind: ObjectKind) -> Listing[Any]:
-        return Listing(self._resources[kind], CODECS[kind].from_json, FROM_PROTOBUF.get(kind))
+        codec = self._codecs[kind]
+        return Listing(self._resources[kind], codec.from_json, codec.from_protobuf)
 
     def feed(self, kind: ObjectKind, sink: Sink[Any], health_changed: asyncio.Event) -> Feed:
         return Reflector(
@@ -111,11 +121,11 @@ class ApiObjects:
         )
 
     async def load(
-        self, kind: ObjectKind, sink: Sink[Any], progress: Callable[[int], None] = lambda n: None
+        self, kind: ObjectKind, sink: Sink[Any], progress: Progress = no_progress
     ) -> None:
-        listed = await list_all(self._client, self.listing(kind), sink, progress)
+        version = await list_all(self._client, self.listing(kind), sink, progress)
         if kind is ObjectKind.POD:
-            self._pods_version = listed.version
+            self._pods_version = version
 
     async def bodies(self, kind: ObjectKind) -> AsyncIterator[dict[str, Any]]:
         resource = self._resources[kind]
@@ -153,7 +163,7 @@ class ApiObjects:
 
     def _stored(self, kind: ObjectKind, body: dict[str, Any]) -> Stored:
         version = body["metadata"].get("resourceVersion")
-        return Stored(kind, CODECS[kind].from_body(body), revision=version)
+        return Stored(kind, self._codecs[kind].from_body(body), revision=version)
 
     async def heartbeat(self, node: str) -> Heartbeat | None:
         lease = await self._client.get(LEASES, f"kube-node-lease/{node}")

@@ -4,20 +4,27 @@ import base64
 import hashlib
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from ipamgc.core.addresses import Address, block_name
 from ipamgc.core.edits import Spec
 from ipamgc.core.model import ClusterInfo, ObjectKind
-from ipamgc.datastore.api_objects import OBJECT_NAME, ApiObjects
+from ipamgc.datastore.api_objects import (
+    DAEMON_SETS,
+    OBJECT_NAME,
+    WORKLOADS,
+    ApiObjects,
+    read_if_allowed,
+    variable_of,
+)
 from ipamgc.datastore.decoders import codecs
 from ipamgc.datastore.decoders.metadata import CALICO
 from ipamgc.datastore.protocol import BeforeSend, Stored
 from ipamgc.errors import ApiError, ConflictError, GoneError, SetupError
 from ipamgc.kube.client import Body, Client
-from ipamgc.kube.resources import NAMESPACES, NODES, PODS, Resource
+from ipamgc.kube.resources import PODS, Resource
 
 
 @dataclass(frozen=True)
@@ -45,9 +52,7 @@ class CalicoApi:
             ObjectKind.AFFINITY: self._resource("BlockAffinity", "blockaffinities"),
             ObjectKind.BLOCK: self._resource("IPAMBlock"),
             ObjectKind.HANDLE: self._resource("IPAMHandle"),
-            ObjectKind.NAMESPACE: NAMESPACES,
-            ObjectKind.NODE: NODES,
-            ObjectKind.POD: PODS,
+            **WORKLOADS,
         }
         return {kind: r for kind, r in resources.items() if r.plural not in self.absent}
 
@@ -56,31 +61,65 @@ V1 = CalicoApi("crd.projectcalico.org", "v1", "IPAMConfig")
 V3 = CalicoApi("projectcalico.org", "v3", "IPAMConfiguration")
 
 
+TWO_COPIES = (
+    f"Calico's IPAM is unlocked in both {V1.group} and {V3.group}, as when a migration fails to "
+    "lock the old group, and calico-node does not show which one is in use: let its rollout "
+    "finish, or set CALICO_API_GROUP to the group that it uses"
+)
+
+
 def v1_is_abandoned(info: ClusterInfo | None) -> bool:
-    """A migration to v3 leaves the v1 objects behind, locked for good."""
+    """A migration to v3 leaves the v1 objects behind, and means to lock them for good."""
     return info is None or info.locked
 
 
-async def _v1_info(client: Client) -> ClusterInfo | None:
-    body = await client.get(V1.resources[ObjectKind.INFO], "default")
-    return None if body is None else codecs.INFO.from_body(body)
+def api_of_calico_node(daemon_set: Body) -> CalicoApi | None:
+    """Where both groups are served. None while its pods may differ, or if it is unknown."""
+    status = daemon_set.get("status") or {}
+    rolled_out = (
+        status.get("observedGeneration") == daemon_set.get("metadata", {}).get("generation")
+        and status.get("updatedNumberScheduled", 0) >= status.get("desiredNumberScheduled", 0) > 0
+    )
+    uses_v3 = variable_of(daemon_set, "CALICO_API_GROUP") == f"{V3.group}/{V3.version}"
+    return (V3 if uses_v3 else V1) if rolled_out else None
 
 
-async def discover(client: Client) -> CalicoApi:
+async def _group_in_use(client: Client) -> CalicoApi | None:
+    """Of two that are both served."""
+
+    async def info(api: CalicoApi) -> ClusterInfo | None:
+        body = await client.get_if_served(api.resources[ObjectKind.INFO], "default")
+        return None if body is None else codecs.INFO.from_body(body)
+
+    if v1_is_abandoned(await info(V1)):
+        return V3
+    if (new := await info(V3)) is None or new.locked:
+        return V1
+    for namespace in ("calico-system", "kube-system"):
+        if daemon_set := await read_if_allowed(client, DAEMON_SETS, f"{namespace}/calico-node"):
+            return api_of_calico_node(daemon_set)
+    return None
+
+
+async def _discover(client: Client) -> tuple[CalicoApi, str]:
+    """The group to read, and why it may not be judged, if there is a reason."""
     forced = os.environ.get("CALICO_API_GROUP", "").lower().partition("/")[0]
     if forced and forced not in (V1.group, V3.group):
         raise SetupError(f"CALICO_API_GROUP is {forced!r}: set it to {V1.group} or {V3.group}")
-    api, served = (
-        V1,
-        set() if forced == V3.group else await client.served(V1.resources[ObjectKind.BLOCK]),
-    )
-    if forced != V1.group and (
-        not served >= {ObjectKind.BLOCK, ObjectKind.INFO} or v1_is_abandoned(await _v1_info(client))
-    ):
-        # Calico's aggregated API server also serves v3, but without blocks.
-        native = await client.served(V3.resources[ObjectKind.BLOCK])
-        if ObjectKind.BLOCK in native:
-            api, served = V3, native
+    old = set() if forced == V3.group else await client.served(V1.resources[ObjectKind.BLOCK])
+    has_old, new = old >= {ObjectKind.BLOCK, ObjectKind.INFO}, set()
+    try:
+        if forced != V1.group:
+            new = await client.served(V3.resources[ObjectKind.BLOCK], timeout=3 if has_old else 15)
+    except ApiError as error:
+        # That is Calico's own API server, which is down when the pod network is.
+        if not has_old or error.code == 429:
+            raise
+    # Its API server also serves v3, but without blocks.
+    found: CalicoApi | None = V1
+    if ObjectKind.BLOCK in new:
+        found = await _group_in_use(client) if has_old else V3
+    api, served = (V3, new) if found is V3 else (V1, old)
     optional = frozenset({api.resources[ObjectKind.IPAM_CONFIG].plural, "ipreservations"})
     needed = {resource.plural for resource in api.resources.values() if resource.group} - optional
     if not needed & served:
@@ -93,30 +132,28 @@ async def discover(client: Client) -> CalicoApi:
             f"Calico's CRDs are incomplete ({api.group} lacks {', '.join(missing)}): "
             "apply the CRDs of your Calico release"
         )
-    return CalicoApi(api.group, api.version, api.ipam_config_kind, optional - served)
+    return replace(api, absent=optional - served), "" if found else TWO_COPIES
 
 
 _LONGEST_NAME = 253
 
 
 class KubernetesDatastore(ApiObjects):
-    problem = ""
-
-    def __init__(self, client: Client, api: CalicoApi) -> None:
+    def __init__(self, client: Client, api: CalicoApi, problem: str = "") -> None:
         super().__init__(client, api.resources)
-        self._api = api
-        self.name = api.group
+        self._api, self.name, self.problem = api, api.group, problem
 
     @classmethod
     async def discover(cls, client: Client) -> "KubernetesDatastore":
-        store = cls(client, await discover(client))
+        store = cls(client, *await _discover(client))
         await store.read_installation()
         return store
 
     async def look_again(self) -> "KubernetesDatastore":
-        if await discover(self._client) != self._api:
-            return await self.discover(self._client)
-        await self.read_installation(again=True)
+        found = await self.discover(self._client)
+        if (found._api, found.problem) != (self._api, self.problem):
+            return found
+        self.installation = found.installation
         return self
 
     async def get(self, kind: ObjectKind, name: str) -> Stored | None:

@@ -12,7 +12,7 @@ from ipamgc.core.addresses import Address
 from ipamgc.core.edits import Spec
 from ipamgc.core.model import Heartbeat, Installation, ObjectKind, Pod
 from ipamgc.errors import RequestError
-from ipamgc.kube.lists import Sink
+from ipamgc.kube.lists import Progress, Sink
 from ipamgc.kube.resources import Resource
 
 # Called after all waiting, just as a write leaves. It may raise, and then nothing is sent.
@@ -72,10 +72,6 @@ class Datastore(Protocol):
         """Those that it serves, in the order of listing."""
 
     @property
-    def host_local(self) -> bool:
-        """Calico's installation says that pods get their addresses elsewhere."""
-
-    @property
     def installation(self) -> Installation:
         """As of the last `look_again`."""
 
@@ -92,9 +88,7 @@ class Datastore(Protocol):
 
     def feed(self, kind: ObjectKind, sink: Sink[Any], health_changed: asyncio.Event) -> Feed: ...
 
-    async def load(
-        self, kind: ObjectKind, sink: Sink[Any], progress: Callable[[int], None] = ...
-    ) -> None:
+    async def load(self, kind: ObjectKind, sink: Sink[Any], progress: Progress = ...) -> None:
         """Make the sink equal to the cluster, once."""
 
     def bodies(self, kind: ObjectKind) -> AsyncIterator[dict[str, Any]]:

@@ -222,14 +222,15 @@ class Client:
         try:
             return await self.get(resource, key)
         except ApiError as error:
-            if error.code == 404:
+            # RBAC refuses before the server looks for the resource.
+            if error.code in (403, 404) and resource.plural not in await self.served(resource):
                 return None
             raise
 
-    async def served(self, resource: Resource) -> set[str]:
+    async def served(self, resource: Resource, **options: Any) -> set[str]:
         """The plurals that the resource's group and version serve."""
         try:
-            body = await self.json("get", resource.root)
+            body = await self.json("get", resource.root, **options)
         except ApiError as error:
             if error.code == 404:
                 return set()

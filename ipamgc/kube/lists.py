@@ -9,11 +9,11 @@ import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import structlog
 
-from ipamgc.errors import ApiError, ReplyTooLargeError
+from ipamgc.errors import ApiError, ReplyTooLargeError, RequestError
 from ipamgc.kube.client import Client
 from ipamgc.kube.resources import Resource
 from ipamgc.kube.wire import (
@@ -144,6 +144,13 @@ _TRIES_A_PAGE = 3
 LONG_LIST_ITEMS = 2000
 LONG_LIST_BYTES = 8 << 20
 
+# Told how many objects have been read.
+Progress = Callable[[int], None]
+
+
+def no_progress(count: int) -> None:
+    pass
+
 
 class Sink(Protocol[R_contra]):
     def begin_generation(self) -> None: ...
@@ -156,12 +163,6 @@ class Sink(Protocol[R_contra]):
 
     def sweep(self) -> Iterable[object]:
         """Drop what was not put in this generation, a little for each step of the iterator."""
-
-
-class Listed(NamedTuple):
-    version: str
-    # False for whatever the server's cache held, which only a watch can show to be current.
-    is_current: bool = True
 
 
 @dataclass(frozen=True)
@@ -177,6 +178,16 @@ class Listing(Generic[R]):
             return (self.from_protobuf if protobuf and self.from_protobuf else self.from_json)(raw)
         except ValueError as error:
             raise ApiError(f"one of the {self.resource.plural} has no name: {error}") from None
+
+    def batches(self, page: Page) -> Iterator[list[R]]:
+        batch, size = [], 0
+        for raw in page.items:
+            batch.append(self.decode(raw, protobuf=page.protobuf))
+            if (size := size + len(raw)) >= _BATCH_BYTES:
+                yield batch
+                batch, size = [], 0
+        if batch:
+            yield batch
 
     async def page(self, client: Client, **query: str | int) -> Page:
         reply = await client.request(
@@ -211,119 +222,116 @@ class Listing(Generic[R]):
         return is_long and (first.protobuf or not self.from_protobuf)
 
 
-def _batches(items: Iterable[Raw]) -> Iterator[list[Raw]]:
-    batch: list[Raw] = []
-    size = 0
-    for raw in items:
-        batch.append(raw)
-        size += len(raw)
-        if size >= _BATCH_BYTES:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
-
-
-async def pages(
-    client: Client, listing: Listing[R], start_again: Callable[[], None] | None = None
+async def read_pages(
+    read: Callable[[int, Any], Awaitable[Page]],
+    slots: asyncio.Semaphore,
+    start_again: Callable[[], None] | None = None,
 ) -> AsyncGenerator[Page, None]:
-    """Without `start_again`, a list that has expired is an error. Let go of each page in turn."""
-    backoff, token, limit, failures = Backoff(), "", _FIRST_PAGE_ITEMS, 0
+    """`read` gets a limit and the last page's `next`. Let go of each page in turn.
+
+    Without `start_again`, a list that has expired is an error.
+    """
+    backoff, position, limit, failures = Backoff(), None, _FIRST_PAGE_ITEMS, 0
     while True:
         try:
-            async with client.page_slots:
-                position = {"continue": token} if token else {}
-                page = await listing.page(client, limit=limit, **position)
+            async with slots:
+                page = await read(limit, position)
                 yield page
-        except ApiError as error:
-            if isinstance(error, ReplyTooLargeError) and limit > 1:
+        except RequestError as error:
+            if error.is_too_large and limit > 1:
                 limit = max(1, limit // 8)
                 continue
             failures += 1
-            expired = error.code == 410 and token
-            if failures >= _TRIES_A_PAGE or not ((expired and start_again) or error.is_transient):
+            if failures >= _TRIES_A_PAGE:
                 raise
-            log.info("retrying a list", resource=listing.resource.plural, error=str(error))
-            if expired and start_again:
-                token = ""
+            if error.is_expired and position and start_again:
+                position = None
                 start_again()
+            elif not error.is_transient:
+                raise
+            log.info("retrying a list", error=str(error))
             await asyncio.sleep(backoff.next_delay())
             continue
-        # A first page does not clear the count, or an expiring token could loop for ever.
-        failures = 0 if token else failures
+        # A first page does not clear the count, or a list that expires could loop for ever.
+        failures = 0 if position else failures
         limit = max(1, min(_MOST_PAGE_ITEMS, _PAGE_BYTES * len(page.items) // page.size))
-        token = page.next
+        position = page.next
         del page
-        if not token:
+        if not position:
             return
 
 
-class _Filler(Generic[R]):
-    def __init__(self, listing: Listing[R], sink: Sink[R], progress: Callable[[int], None]) -> None:
-        self._listing, self._sink, self._progress = listing, sink, progress
+def pages(
+    client: Client, listing: Listing[R], start_again: Callable[[], None] | None = None
+) -> AsyncGenerator[Page, None]:
+    async def read(limit: int, token: str | None) -> Page:
+        return await listing.page(client, limit=limit, **{"continue": token} if token else {})
+
+    return read_pages(read, client.page_slots, start_again)
+
+
+class Filler(Generic[R]):
+    """Makes a sink equal to a list. It does so in place, so the sink is incomplete till `sweep`."""
+
+    def __init__(
+        self, sink: Sink[R], decode: Callable[[Page], Iterable[list[R]]], progress: Progress
+    ) -> None:
+        self._sink, self._decode, self._progress = sink, decode, progress
         self._time_slice = TimeSlice()
-        self.version, self.count = "", 0
+        self.version = ""
+        self.begin()
 
     def begin(self) -> None:
         self._sink.begin_generation()
         self.count = 0
 
     async def take(self, page: Page) -> None:
-        decode = self._listing.decode
-        for batch in _batches(page.items):
-            self._sink.put_all([decode(raw, protobuf=page.protobuf) for raw in batch])
-            # An item can keep its whole page in memory.
-            batch.clear()
+        for batch in self._decode(page):
+            self._sink.put_all(batch)
             await self._time_slice.yield_if_spent()
         self.version, self.count = page.version, self.count + len(page.items)
         self._progress(self.count)
 
-    async def sweep(self) -> None:
-        for _ in self._sink.sweep():
-            await self._time_slice.yield_if_spent()
-
-    async def by_pages(self, client: Client, *, unless_long: bool) -> str:
-        """If the list proves too long, it stops and returns the cluster's present version."""
-        self.begin()
-        async with aclosing(pages(client, self._listing, self.begin)) as listed:
+    async def take_all(
+        self,
+        listed: AsyncGenerator[Page, None],
+        stop_at: Callable[[Page], bool] = lambda page: False,
+    ) -> str:
+        """Returns the version of the page that it stopped at, if it did."""
+        async with aclosing(listed):
             async for page in listed:
-                if unless_long and self._listing.is_better_streamed(page):
+                if stop_at(page):
                     return page.version
                 await self.take(page)
                 del page
         return ""
 
-    async def at_once(self, client: Client, version: str, *, may_lag: bool) -> Listed:
-        self.begin()
-        try:
-            await self._listing.stream(client, version, self.take)
-        except ApiError as error:
-            # On etcd before 3.4.31 or 3.5.13, the cache of a quiet resource never gets that far.
-            if not (may_lag and error.is_cache_behind):
-                raise
-            await self._listing.stream(client, "0", self.take)
-            return Listed(self.version, is_current=False)
-        return Listed(self.version)
+    async def sweep(self) -> None:
+        for _ in self._sink.sweep():
+            await self._time_slice.yield_if_spent()
 
 
 async def list_all(
     client: Client,
     listing: Listing[R],
     sink: Sink[R],
-    progress: Callable[[int], None] = lambda count: None,
+    progress: Progress = no_progress,
     *,
-    may_lag: bool = False,
-) -> Listed:
-    """Make the sink equal to the cluster. It is updated in place, so it is incomplete till then.
-
-    `may_lag` is for a caller that goes on to prove that the sink is current.
-    """
-    filler, listed = _Filler(listing, sink, progress), None
-    if present := await filler.by_pages(client, unless_long=True):
+    from_cache: bool = True,
+) -> str:
+    """Make the sink equal to the cluster, and return the version that it then shows."""
+    filler = Filler(sink, listing.batches, progress)
+    if present := await filler.take_all(
+        pages(client, listing, filler.begin),
+        stop_at=lambda page: from_cache and listing.is_better_streamed(page),
+    ):
         try:
-            listed = await filler.at_once(client, present, may_lag=may_lag)
+            filler.begin()
+            await listing.stream(client, present, filler.take)
         except ApiError as error:
+            # On etcd before 3.4.31 or 3.5.13, the cache of a quiet resource never gets that far.
             log.info("listing by pages", resource=listing.resource.plural, error=str(error))
-            await filler.by_pages(client, unless_long=False)
+            filler.begin()
+            await filler.take_all(pages(client, listing, filler.begin))
     await filler.sweep()
-    return listed or Listed(filler.version)
+    return filler.version

@@ -1,37 +1,31 @@
-"""Keeps a sink equal to one resource: list, watch, and list again when the thread is lost."""
+"""Follows one resource of the API server."""
 
 import asyncio
 import random
-from contextlib import suppress
-from typing import Generic, NoReturn
+from typing import Generic
 
-import structlog
-
-from ipamgc.errors import ApiError, ReplyTooLargeError, RequestError
+from ipamgc.errors import ApiError
 from ipamgc.kube.client import Client
+from ipamgc.kube.follower import Follower
 from ipamgc.kube.lists import Listing, R, Sink, list_all
-from ipamgc.kube.wire import PROTOBUF, Framer, read_event
-from ipamgc.timing import Backoff, TimeSlice, monotonic
+from ipamgc.kube.wire import PROTOBUF, Framer, Page, read_event
+from ipamgc.timing import TimeSlice, monotonic
 
-log = structlog.get_logger()
-
-# A quiet watch need not send even bookmarks, so its silence proves nothing. Its end does: the
-# server is asked to close it after about this long, and one that outlives that has stalled.
+# The server is asked to close a watch after about this long. One that outlives that has stalled.
 WATCH_SECONDS = 60
 STALL_SECONDS = 5
+# Up to this many objects, a list is a quicker proof than a watch.
+SHORT_LIST_ITEMS = 500
+# The server sends a bookmark two seconds before a watch ends, so a shorter watch gets none.
+_PROOF_SECONDS = 3
 # How often to check, with nothing else amiss, that resourceVersions have not gone backwards.
-_PROBE_SECONDS = 600
-_STEADY_SECONDS = 10
-# How often to ask again for an optional resource that we may not read.
-_DENIED_SECONDS = 300
+_CHECK_SECONDS = 600
 _GATHER_SECONDS = 0.1
 # With this much in one read, more is probably waiting.
 _BACKLOG_BYTES = 100 << 10
 
 
-class Reflector(Generic[R]):
-    """`problem` is empty while the sink is complete and the watch is in order."""
-
+class Reflector(Follower, Generic[R]):
     def __init__(
         self,
         client: Client,
@@ -43,125 +37,55 @@ class Reflector(Generic[R]):
         gathers: bool = False,
     ) -> None:
         """One that `gathers` lets events pile up for a moment: they cost far less in a row."""
-        self._gathers = gathers
-        self._listing, self._sink, self._optional = listing, sink, optional
-        self.error: RequestError | None = None
-        self.problem = "not listed yet"
-        self.lists = 0
-        # The sink holds every change made before this moment.
-        self.current_as_of = float("-inf")
-        self._client = client
-        self._changed = changed
+        super().__init__(listing.resource.plural, changed, optional=optional)
+        self._client, self._listing, self._sink, self._gathers = client, listing, sink, gathers
         self._version = ""
         # Objects written in one etcd transaction share a version, and a watch can be cut among
         # them. So after a cut we resume from the version before.
         self._resume_from = ""
-        # The last list was not shown to be current, and no watch has made up for that yet.
-        self._may_lag = False
-        self._probe_at = 0.0
-        self._wanted_as_of = float("-inf")
-        self._interrupt: asyncio.Timeout | None = None
-        self._progress = asyncio.Event()
-        self._backoff = Backoff()
 
-    async def run(self) -> NoReturn:
-        while True:
-            began = monotonic()
-            try:
-                if not self._version:
-                    await self._list()
-                elif self._may_lag or self.current_as_of < self._wanted_as_of:
-                    await self._catch_up()
-                elif monotonic() >= self._probe_at:
-                    await self._probe()
-                else:
-                    await self._watch_until_needed()
-            except ApiError as error:
-                was_watching, was_denied = not self.problem, self.error and self.error.is_denied
-                self._set_problem(str(error), error)
-                self._probe_at = 0.0
-                if error.code == 410 or isinstance(error, ReplyTooLargeError):
-                    self._version = ""
-                if self._optional and error.code == 403:
-                    if not was_denied:
-                        log.info(
-                            "doing without",
-                            resource=self._listing.resource.plural,
-                            error=str(error),
-                        )
-                    await asyncio.sleep(_DENIED_SECONDS)
-                    continue
-                # A load balancer that cuts every long watch is no reason to wait ever longer.
-                if was_watching and monotonic() > began + _STEADY_SECONDS:
-                    self._backoff.reset()
-                delay = self._backoff.next_delay()
-                report = log.info if error.code == 410 else log.warning
-                report(
-                    "watch interrupted",
-                    resource=self._listing.resource.plural,
-                    error=str(error),
-                    retry_seconds=round(delay, 1),
-                )
-                await asyncio.sleep(delay)
+    async def _list(self, *, from_cache: bool = True) -> None:
+        version = await list_all(self._client, self._listing, self._sink, from_cache=from_cache)
+        self._version = self._resume_from = version
+        self._check_at = monotonic() + _CHECK_SECONDS
 
-    async def current(self, moment: float) -> None:
-        """Wait until the sink provably holds every change made before `moment`, or cannot."""
-        self._wanted_as_of = max(self._wanted_as_of, moment)
-        if self.current_as_of < moment and self._interrupt and not self._interrupt.expired():
-            self._interrupt.reschedule(0)
-        while self.current_as_of < moment and not self.problem:
-            self._progress.clear()
-            await self._progress.wait()
+    async def _catch_up(self) -> None:
+        """Only an event, a bookmark or a list at or past the cluster's version is proof.
 
-    def _set_problem(self, problem: str, error: RequestError | None = None) -> None:
-        self.error = error
-        if problem != self.problem:
-            self.problem = problem
-            self._changed.set()
-        self._progress.set()
+        A silent watch is none: its API server may be cut off from etcd.
+        """
+        now = await self._probe()
+        is_short = not now.next or 0 < now.remaining < SHORT_LIST_ITEMS
+        while not self._has_reached(now.version):
+            if is_short or not await self._watch(_PROOF_SECONDS, until=now.version):
+                break
+        if not self._has_reached(now.version):
+            self._must_list = True  # If this list fails, it leaves the sink half done.
+            await self._list(from_cache=False)
+            self._must_list = False
 
-    async def _list(self) -> None:
-        self._set_problem(self.problem or "listing again", self.error)
-        began = monotonic()
-        listed = await list_all(self._client, self._listing, self._sink, may_lag=True)
-        self._version = self._resume_from = listed.version
-        self.lists += 1
-        self._may_lag, self._probe_at = not listed.is_current, monotonic() + _PROBE_SECONDS
-        if listed.is_current:
-            self.current_as_of = began
+    async def _check(self) -> None:
+        await self._probe()
 
-    async def _probe(self) -> str:
-        """The cluster's present resourceVersion. Gives ours up if it may be from another etcd."""
+    async def _follow_changes(self) -> None:
+        async with self._until_needed():
+            await self._watch(round(WATCH_SECONDS * random.uniform(0.75, 1)))
+
+    def _has_reached(self, version: str) -> bool:
+        return self._version == version or _is_before(version, self._version)
+
+    async def _probe(self) -> Page:
+        """A consistent read of the cluster's version, and of how many objects there are."""
         try:
             page = await self._listing.page(self._client, limit=1)
         except ApiError as error:
             # An outage may hide an etcd restore, and versions can outgrow ours before we look.
-            if error.code in (0, 404, 502, 503):
-                self._version = ""
+            self._must_list |= error.code in (0, 404, 502, 503)
             raise
         if _is_before(page.version, self._version):
             raise ApiError("resourceVersion went backwards", code=410)
-        self._probe_at = monotonic() + _PROBE_SECONDS
-        return page.version
-
-    async def _catch_up(self) -> None:
-        began = monotonic()
-        target = await self._probe()
-        # The version is etcd's, so a quiet resource never reaches it. Then a new watch that
-        # runs its course without an event is the proof.
-        while self._version != target and not _is_before(target, self._version):
-            if not await self._watch(1, until=target):
-                break
-        self.current_as_of, self._may_lag = began, False
-        self._set_problem("")
-
-    async def _watch_until_needed(self) -> None:
-        with suppress(TimeoutError):
-            try:
-                async with asyncio.timeout(None) as self._interrupt:
-                    await self._watch(round(WATCH_SECONDS * random.uniform(0.75, 1)))
-            finally:
-                self._interrupt = None
+        self._check_at = monotonic() + _CHECK_SECONDS
+        return page
 
     async def _watch(self, seconds: int, until: str = "") -> int:
         """Follow one watch to its end, and count the new versions in it."""
@@ -179,21 +103,19 @@ class Reflector(Generic[R]):
             protobuf=self._listing.from_protobuf is not None,
             timeout=seconds + STALL_SECONDS,
         ) as response:
-            if not self._may_lag:
-                self._set_problem("")
+            self._set_problem("")
             protobuf = response.content_type == PROTOBUF
             framer, time_slice = Framer(protobuf=protobuf), TimeSlice()
             async for chunk in response.content.iter_any():
                 for frame in framer.feed(chunk):
                     changes += self._apply(frame, protobuf=protobuf)
                     await time_slice.yield_if_spent()
-                if until and not _is_before(self._version, until):
+                if until and self._has_reached(until):
                     return changes
                 if self._gathers and not until and len(chunk) < _BACKLOG_BYTES:
                     await asyncio.sleep(_GATHER_SECONDS)
         if framer.mid_event or monotonic() - began < min(seconds * 0.9, 1):
             raise ApiError(f"the {resource.plural} watch ended early")
-        self._backoff.reset()
         if not changes:
             self._resume_from = self._version
         return changes

@@ -43,8 +43,9 @@ _UNDECODABLE = (msgspec.DecodeError, DecodeError, UnicodeError, RecursionError)
 
 class Page(NamedTuple):
     version: str
-    next: str
-    items: Sequence[Raw]
+    # Where the following page starts, if there is one.
+    next: Any
+    items: Sequence[Any]
     protobuf: bool
     size: int
     # How many items follow this page.

@@ -123,7 +123,7 @@ def protobuf_object(name, annotations, rest=b"", namespace=b"shop"):
 SCHEDULED = field(2, field(2, field(1, b"c") + field(2, b"image")) + field(10, b"n1"))
 
 
-@pytest.mark.parametrize("kind", sorted(codecs.FROM_PROTOBUF))
+@pytest.mark.parametrize("kind", [k for k, codec in codecs.CODECS.items() if codec.from_protobuf])
 async def test_any_bytes_in_protobuf_reach_the_cache_and_a_pass(kind):
     chance, changes = random.Random(kind), Changes(Mock())
     cache = cache_of(rich_world(), changes.cache)
@@ -143,7 +143,7 @@ async def test_any_bytes_in_protobuf_reach_the_cache_and_a_pass(kind):
             status = field(3, down + field(chance.choice([1, 2, 4, 6, 8, 12]), junk()))
             rest = SCHEDULED * (kind is ObjectKind.POD) + status * (chance.random() < 0.5)
             name = {ObjectKind.NODE: b"n1"}.get(kind, b"shop")
-            record = codecs.FROM_PROTOBUF[kind](protobuf_object(name, annotations, rest))
+            record = codecs.CODECS[kind].from_protobuf(protobuf_object(name, annotations, rest))
             table.put(record)
             assert table.get(record.name) == record
             await a_pass(surveyor, changes)

@@ -45,8 +45,9 @@ def populated():
     world.sandbox_down(state.pod("shop/lost", annotations=only_annotated), 5)
     blank = {f"{world.ANNOTATION}podIP": "", f"{world.ANNOTATION}podIPs": ""}
     world.sandbox_down(state.pod("shop/stale", ips=["10.0.1.5"], annotations=blank), 5)
-    for pod in state.of_kind("Pod"):
-        pod["metadata"]["uid"] = world.sandbox(pod["metadata"]["name"])
+    for body in state.of_kind("Pod", "Node"):
+        body["metadata"]["uid"] = world.sandbox(body["metadata"]["name"])
+        body["metadata"].setdefault("creationTimestamp", world.rfc3339())
     return state
 
 
@@ -100,7 +101,8 @@ async def reads_agree_with_the_objects(store, state):
         await store.load(kind, loaded.table(kind))
         async for body in store.bodies(kind):
             dumped.table(kind).put(CODECS[kind].from_body(body))
-    assert (store.problem, store.host_local, await store.look_again()) == ("", False, store)
+    assert (store.problem, await store.look_again()) == ("", store)
+    assert not store.installation.host_local
     for body in state:
         kind, spec = ObjectKind(plural(body["kind"])), body.get("spec")
         name = CODECS[kind].from_body(body).name

@@ -30,6 +30,11 @@ def some(chance, choices):
     return {key: chance.choice(values) for key, values in choices.items() if chance.random() < 0.5}
 
 
+def managed(manager, fields, age):
+    entry = {"operation": "Update", "subresource": "status", "fieldsType": "FieldsV1"}
+    return entry | {"manager": manager, "fieldsV1": fields, "time": world.rfc3339(age)}
+
+
 def random_pod(chance, number):
     keys = ("podIP", "podIPs", "containerID", "ipAddrs", "ipAddrsNoIpam")
     annotations = {ANNOTATION + key: ["", *TEXTS] for key in keys}
@@ -52,6 +57,16 @@ def random_pod(chance, number):
         status["conditions"][0]["status"] = chance.choice(["False", "False", "True"])
         states = [[{"name": "init", "state": {state: {}}}] for state in ("running", "terminated")]
         status.update(some(chance, {"initContainerStatuses": states}))
+        status["conditions"].append({"type": "Ready", "status": chance.choice(["True", "False"])})
+        reported = {"f:status": {"f:conditions": {'k:{"type":"PodReadyToStartContainers"}': {}}}}
+        added = {"f:metadata": {"f:annotations": {f"f:{ANNOTATION}containerID": {}}}}
+        body["metadata"]["managedFields"] = [
+            managed(manager, fields, chance.choice([0, 600]))
+            for manager, fields in (("kubelet", reported), ("calico", added))
+        ]
+    owner = {"apiVersion": "v1", "name": "o", "uid": "1", "controller": chance.random() < 0.8}
+    owners = [[owner | {"kind": kind}] for kind in ("ReplicaSet", "StatefulSet", "Job")]
+    body["metadata"].update(some(chance, {"ownerReferences": owners}))
     return body
 
 
@@ -61,9 +76,17 @@ def random_node(chance, number):
     labels["kubernetes.io/os"] = ["linux", "windows"]
     tunnels["projectcalico.org/labels"] = ['{"rack":"7"}', "junk"]
     tunnels["ipamgc.io/foreign"] = ["why"]
+    tunnels["ipamgc.io/no-calico-node"] = tunnels["flannel.alpha.coreos.com/backend-type"] = ["x"]
+    tunnels["projectcalico.org/IPv4Address"] = ["192.0.2.1/24", ""]
     ready = chance.choice([None, True, False])
     body = world.node(f"n{number}", some(chance, tunnels), some(chance, labels), ready=ready)
-    return body | {"spec": some(chance, {"unschedulable": [True], "podCIDRs": [["10.0.0.0/24"]]})}
+    body["metadata"]["creationTimestamp"] = world.rfc3339(number)
+    addresses = [[{"type": kind, "address": "192.0.2.2"}] for kind in ("InternalIP", "Hostname")]
+    body["status"] = body.get("status", {}) | some(chance, {"addresses": addresses})
+    keys = ("node.kubernetes.io/out-of-service", "virtual-kubelet.io/provider", "other")
+    taints = [[{"key": key, "effect": "NoExecute"}] for key in keys]
+    spec = {"unschedulable": [True], "podCIDRs": [["10.0.0.0/24"]], "taints": taints}
+    return body | {"spec": some(chance, spec)}
 
 
 def random_namespace(chance, number):
@@ -88,7 +111,7 @@ async def test_protobuf_and_json_give_the_same_records(lab, kind, make, count):
     stored = lab.api.list(bodies[0]["kind"])
     from_json = [codecs.CODECS[kind].from_json(json.dumps(body).encode()) for body in stored]
     assert page.protobuf
-    assert [codecs.FROM_PROTOBUF[kind](raw) for raw in page.items] == from_json
+    assert [codecs.CODECS[kind].from_protobuf(raw) for raw in page.items] == from_json
     for field in set(from_json[0].__struct_fields__) - {"unreadable"}:
         assert len({getattr(record, field) for record in from_json}) > 1, field
 

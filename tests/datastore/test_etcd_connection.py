@@ -2,21 +2,25 @@
 
 import asyncio
 import json
+import subprocess
 from contextlib import ExitStack, aclosing, suppress
 
 import pytest
 import urllib3
 from cryptography import x509
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.serialization import Encoding
 
 from ipamgc.datastore import connect
+from ipamgc.datastore.etcd import client as client_module
 from ipamgc.datastore.etcd import options
-from ipamgc.datastore.etcd.follower import Follower
-from ipamgc.datastore.etcd.gateway import Gateway
+from ipamgc.datastore.etcd.client import EtcdClient
+from ipamgc.datastore.etcd.follower import RangeFollower, list_all
 from ipamgc.datastore.etcd.keys import NODES
 from ipamgc.datastore.etcd.nodes import Hosts
 from ipamgc.datastore.etcd.options import EtcdOptions
 from ipamgc.datastore.etcd.wire import EtcdError, Range
-from ipamgc.errors import SetupError
+from ipamgc.errors import GateShutError, SetupError
 from ipamgc.timing import monotonic
 from tests.kubeconfig.servers import Certificate
 from tests.lab import proxy as faults
@@ -179,7 +183,11 @@ def test_tls_client_certificates_and_users(lab, members, command, start, tmp_pat
         etcd.call("auth/role/grant", name="ipamgc", perm={"permType": access, **_range(prefix)})
     etcd.call("auth/enable")
     assert "ETCD_USERNAME" in refusal(files(ca, client))
-    assert "no common name" in refusal(files(ca, named) | user)
+    assert "permission denied" in refusal(files(ca, named))
+    assert command("check", env=files(ca, named) | user).exit_code == 1
+    assert (
+        command("check", env=files(ca, Certificate(tmp_path, "ipamgc", ca, ["x"]))).exit_code == 1
+    )
     assert "authentication failed" in refusal(files(ca, client) | user | {"ETCD_PASSWORD": "x"})
     assert "permission denied" in refusal(files(ca, client) | user | {"ETCD_USERNAME": "nobody"})
     inline = config_file(
@@ -219,11 +227,11 @@ async def until_current(follower):
 async def test_another_member_takes_over_and_a_replaced_etcd_is_listed_anew(members):
     urls, hosts = [new_url() for _ in range(3)], Hosts()
     processes = members(urls)
-    gateway = Gateway(EtcdOptions((new_url(), *urls)))
-    follower = Follower(gateway, "nodes", Range.under(NODES), hosts)
-    async with aclosing(gateway), asyncio.timeout(120), asyncio.TaskGroup() as group:
+    client = EtcdClient(EtcdOptions((new_url(), *urls)))
+    follower = RangeFollower(client, "nodes", Range.under(NODES), hosts)
+    async with aclosing(client), asyncio.timeout(120), asyncio.TaskGroup() as group:
         ((key, value),) = as_text([calico_node("first")])
-        await gateway.write(key, value.encode(), 0, lambda: None)
+        await client.write(key, value.encode(), 0, lambda: None)
         running = group.create_task(follower.run())
         await until_current(follower)
 
@@ -232,7 +240,7 @@ async def test_another_member_takes_over_and_a_replaced_etcd_is_listed_anew(memb
         Etcd(urls[2]).write(as_text([calico_node("second")]))
         await until_current(follower)
         assert hosts.by_name.keys() == {"first", "second"}
-        await gateway.write(key, None, (await gateway.get(key)).mod_revision, lambda: None)
+        await client.write(key, None, (await client.get(key)).mod_revision, lambda: None)
 
         for process in processes:
             kill(process)
@@ -248,27 +256,81 @@ async def test_another_member_takes_over_and_a_replaced_etcd_is_listed_anew(memb
 async def test_a_write_whose_reply_is_lost_goes_to_no_other_member(lab, proxy):
     proxy.on(faults.WRITES, None, faults.drop_connection)
     sent = []
-    async with aclosing(Gateway(EtcdOptions((proxy.url, lab.etcd.url)))) as gateway:
+    async with aclosing(EtcdClient(EtcdOptions((proxy.url, lab.etcd.url)))) as client:
         with pytest.raises(EtcdError) as lost:
-            await gateway.write("/calico/key", b"1", 0, lambda: sent.append(1))
+            await client.write("/calico/key", b"1", 0, lambda: sent.append(1))
         assert (lost.value.may_have_happened, sent) == (True, [1])
-        assert (await gateway.get("/calico/key")).value == b"1"
+        assert (await client.get("/calico/key")).value == b"1"
     assert len(proxy.calls) == 1
 
 
-async def test_an_etcd_without_its_gateway_is_named_as_the_cause(tmp_path):
-    url, peer = new_url(), new_url()
-    flags = f"""--listen-client-urls={url} --advertise-client-urls={url} --listen-peer-urls={peer}
-        --data-dir={tmp_path}/data --enable-grpc-gateway=false --unsafe-no-fsync"""
+async def first_answer(options):
+    async with aclosing(EtcdClient(options)) as client, asyncio.timeout(60):
+        while True:
+            with suppress(EtcdError):
+                await client.write("/calico/key", b"1", 0, lambda: None)
+                return (await client.get("/calico/key")).value
+            await asyncio.sleep(0.1)
+
+
+@pytest.mark.parametrize("setup", ["no-gateway", "server-only-certificate", "http-elsewhere"])
+async def test_etcd_as_people_run_it(tmp_path, setup):
+    url, files, flags = new_url(), ("", "", ""), "--enable-grpc-gateway=false"
+    if setup == "server-only-certificate":
+        ca = Certificate(tmp_path, "ca")
+        server, client = (Certificate(tmp_path, name, ca, ["127.0.0.1"]) for name in "sc")
+        for_servers_only(server, ca)
+        url, files = new_url("https"), (str(ca.file), str(client.file), str(client.key_file))
+        flags = f"""--cert-file={server.file} --key-file={server.key_file} --client-cert-auth
+            --trusted-ca-file={ca.file}"""
+    elif setup == "http-elsewhere":
+        usage = subprocess.run([tool("etcd"), "--help"], capture_output=True, text=True)
+        if "listen-client-http-urls" not in usage.stdout + usage.stderr:
+            pytest.skip("this etcd is older than that flag")
+        flags = f"--listen-client-http-urls={new_url()}"
+    flags += f""" --listen-client-urls={url} --advertise-client-urls={url} --unsafe-no-fsync
+        --listen-peer-urls={new_url()} --data-dir={tmp_path}/data"""
     process = spawn([tool("etcd"), *flags.split()], tmp_path / "etcd.log")
     try:
-        async with aclosing(Gateway(EtcdOptions((url,)))) as gateway, asyncio.timeout(60):
-            while True:
-                with pytest.raises(EtcdError) as refused:
-                    await gateway.get("/calico/key")
-                if not refused.value.is_transient:
-                    break
-                await asyncio.sleep(0.1)
+        assert await first_answer(EtcdOptions((url,), files=files)) == b"1"
     finally:
         kill(process)
-    assert "enable-grpc-gateway" in refused.value.with_advice
+
+
+def for_servers_only(certificate, ca):
+    old = x509.load_pem_x509_certificate(certificate.file.read_bytes())
+    usage = x509.ExtendedKeyUsage([x509.OID_SERVER_AUTH])
+    builder = x509.CertificateBuilder(
+        old.issuer, old.subject, old.public_key(), old.serial_number,
+        old.not_valid_before_utc, old.not_valid_after_utc,
+    ).add_extension(usage, critical=False)  # fmt: skip
+    for extension in old.extensions:
+        builder = builder.add_extension(extension.value, extension.critical)
+    certificate.file.write_bytes(builder.sign(ca._key, SHA256()).public_bytes(Encoding.PEM))
+
+
+async def test_a_page_over_the_size_limit_is_asked_for_in_smaller_parts(lab, monkeypatch):
+    lab.etcd.write(as_text(calico_node(f"n{n}", padding="x" * 20_000) for n in range(30)))
+    monkeypatch.setattr(client_module, "MAX_REPLY_BYTES", 200_000)
+    async with aclosing(EtcdClient(EtcdOptions((lab.etcd.url,)))) as client:
+        with pytest.raises(EtcdError, match="MiB"):
+            await client.range(Range.under(NODES))
+        await list_all(client, Range.under(NODES), hosts := Hosts())
+    assert len(hosts.by_name) == 30
+
+
+async def test_a_write_that_is_stopped_as_it_leaves_is_not_sent(lab):
+    def refuse():
+        raise GateShutError
+
+    async with aclosing(EtcdClient(EtcdOptions((lab.etcd.url,)))) as client:
+        with pytest.raises(GateShutError):
+            await client.write("/calico/key", b"1", 0, refuse)
+        assert await client.get("/calico/key") is None
+
+
+async def test_a_member_that_never_answers_gives_way_to_the_next(lab, proxy):
+    proxy.on(None, None, faults.never_answer)
+    async with aclosing(EtcdClient(EtcdOptions((proxy.url, lab.etcd.url)), 0.5)) as client:
+        assert [await client.get("/calico/key") for _ in range(2)] == [None, None]
+    assert len(proxy.calls) == 1

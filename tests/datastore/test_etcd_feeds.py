@@ -6,11 +6,14 @@ from contextlib import asynccontextmanager
 import pytest
 
 from ipamgc.cache.cache import Cache
+from ipamgc.core.addresses import parse_address
 from ipamgc.core.model import ObjectKind
+from ipamgc.datastore.decoders.codecs import NODE
 from ipamgc.datastore.etcd import follower
+from ipamgc.datastore.etcd.client import _reports_progress_safely
 from ipamgc.datastore.etcd.nodes import Hosts
 from ipamgc.datastore.etcd.pods import Endpoints, PodJoin
-from ipamgc.datastore.etcd.wire import Entry
+from ipamgc.datastore.etcd.wire import MESSAGES, Entry
 from ipamgc.errors import RequestError
 from ipamgc.timing import monotonic
 from tests.lab import proxy as faults
@@ -31,7 +34,7 @@ def schema():
 
 class Followed:
     def __init__(self, store):
-        self.cache, self._changed = Cache(), asyncio.Event()
+        self.store, self.cache, self._changed = store, Cache(), asyncio.Event()
         self.feeds = {k: store.feed(k, self.cache.table(k), self._changed) for k in FOLLOWED}
 
     async def is_current(self):
@@ -101,7 +104,7 @@ async def test_a_cut_watch_resumes_and_only_a_compacted_one_lists_again(lab, pro
             proxy.break_watches("workloadendpoints")
             await followed.until_current()
             assert (blocks.lists, followed.cache.block_table.count) == (third, third + 1)
-            assert followed.cache.pod("shop/new").waiting == compacted
+            assert bool(followed.cache.pod("shop/new").claims) != compacted
 
 
 async def test_what_names_a_host_follows_its_calico_node(lab, following):
@@ -149,7 +152,7 @@ async def test_a_failed_read_never_passes_for_an_absence(lab, proxy, opened):
 
 def entry_of(pair):
     ((key, text),) = as_text([pair])
-    return Entry(key.encode(), 1, 1, text.encode())
+    return Entry(key, 1, 1, text.encode())
 
 
 def test_an_endpoints_change_does_not_save_a_deleted_pod_from_a_relist():
@@ -167,8 +170,94 @@ def test_an_endpoints_change_does_not_save_a_deleted_pod_from_a_relist():
 
 
 def test_only_pods_have_endpoints_and_an_unreadable_one_is_kept():
-    endpoints, (key, value) = Endpoints(), endpoint("shop/a--b-k8s-c", "x-k8s-y", [], "id")
+    endpoints, (key, value) = (
+        Endpoints(lambda pod: None),
+        endpoint("shop/a--b-k8s-c", "x-k8s-y", [], "id"),
+    )
     endpoints.put(entry_of((key.replace("-k8s-a", "-openstack-a"), value)))
     endpoints.put(entry_of((key, "[")))
     (found,) = endpoints.of("shop/a--b-k8s-c")
-    assert (endpoints.count, found.host, found.addresses) == (1, "x-k8s-y", None)
+    assert (endpoints.count, found.addresses) == (1, None)
+    assert endpoints.pods_on("x-k8s-y") == {"shop/a--b-k8s-c"}
+
+
+async def test_a_loss_is_confirmed_only_of_a_sandbox_that_was_seen_running(lab, following):
+    """After a DEL and an ADD, a new sandbox's endpoint is as fresh as the first one was."""
+    names = ("shop/lost", "shop/replaced", "shop/unseen")
+    state = World()
+    running = [state.running(name, f"10.0.0.{n}") for n, name in enumerate(names, 11)]
+    down = [world.sandbox_down(world.pod(name, phase="Running"), 600) for name in names]
+    lab.plant(running)
+    lab.etcd.plant(down[2:])
+    async with following() as followed:
+        key, value = endpoint(names[1], host_of("n1"), ["10.0.0.12/32"], world.sandbox("second"))
+        lab.etcd.plant(down[:2])
+        await followed.until_current()
+        for entry in ((key, None), (key, value)):
+            lab.etcd.write(as_text([entry]))
+        await followed.until_current()
+        cached = [followed.cache.pod(name) for name in names]
+        assert [(bool(pod.sandbox_lost_at), pod.loss_confirmed) for pod in cached] == [
+            (True, True),
+            (True, False),
+            (True, False),
+        ]
+        fresh = [await followed.store.get(ObjectKind.POD, name) for name in names]
+        assert [stored.record for stored in fresh] == cached
+
+        await followed.store.forget_sandbox(fresh[0], lambda: None)
+    async with following() as restarted:
+        pod = restarted.cache.pod(names[0])
+        assert (pod.claims, pod.loss_confirmed, bool(pod.sandbox_lost_at)) == ((), True, True)
+
+
+async def test_stray_endpoints_are_those_of_no_living_pod_on_their_node(lab, following, opened):
+    lab.plant([world.pod("shop/done", phase="Succeeded"), world.pod("shop/moved", "n2")])
+    strays = {"shop/gone": "10.0.0.7", "shop/done": "10.0.0.8", "shop/moved": "10.0.0.9"}
+    entries = [endpoint(pod, host_of("n1"), [f"{ip}/32"], "id") for pod, ip in strays.items()]
+    lab.etcd.write(as_text([*entries, ITS_ENDPOINT]))
+    expected = {pod: (parse_address(ip),) for pod, ip in strays.items()}
+    async with opened() as store:
+        await store.load(ObjectKind.POD, Cache().pod_table)
+        assert store.stray_endpoints() == expected
+    async with following() as followed:
+        assert followed.store.stray_endpoints() == expected
+        lab.api.delete("Pod", "shop/new")
+        lab.plant([world.pod("shop/gone")])
+        lab.etcd.write([(entries[1][0], None)])
+        await followed.until_current()
+        assert followed.store.stray_endpoints().keys() == {"shop/moved", "shop/new"}
+
+
+async def test_a_node_has_its_calico_nodes_addresses_or_is_unregistered(lab, opened):
+    own = {"projectcalico.org/IPv4Address": "192.0.2.7/24"}
+    lab.plant([*World(), world.node("started", own)])
+    lab.etcd.plant([world.node("lost")])
+    cache = Cache()
+    async with opened() as store:
+        await store.load(ObjectKind.NODE, cache.node_table)
+        dumped = [NODE.from_body(body) async for body in store.bodies(ObjectKind.NODE)]
+    assert dumped == [cache.node(name) for name in ("lost", "n1", "started")]
+    lost, _, started = dumped
+    assert (lost.unregistered, lost.runs_calico) == (True, False)
+    assert (started.unregistered, started.runs_calico) == (False, True)
+    assert started.addresses == (parse_address("192.0.2.7"),)
+
+
+async def test_a_proof_loads_no_value_where_etcd_reports_progress(lab, proxy, following):
+    async with following() as followed:
+        lab.etcd.write([("/elsewhere", "x")])
+        proxy.calls.clear()
+        await followed.until_current()
+    calls = proxy.seen(["list"], ["workloadendpoints"])
+    counts_only = {MESSAGES["RangeRequest"].FromString(call.body).count_only for call in calls}
+    is_old = not _reports_progress_safely(lab.versions["etcd"])
+    assert counts_only == ({True, False} if is_old else {True})
+
+
+@pytest.mark.parametrize(
+    ("version", "is_safe"),
+    [("", False), ("3.4.30", False), ("3.4.31", True), ("3.5.12", False), ("3.6.0-rc.1", True)],
+)
+def test_progress_is_believed_only_of_releases_where_it_cannot_overtake_events(version, is_safe):
+    assert _reports_progress_safely(version) == is_safe

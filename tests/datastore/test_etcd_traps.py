@@ -105,7 +105,8 @@ def test_an_endpoint_is_a_claim_only_for_its_own_living_pod(lab, check):
     state.pod("shop/pulling")
     state.pod("shop/done", phase="Succeeded")
     state.pod("shop/moved", "n2")
-    state.pod("shop/namesake")
+    # Its endpoint and its allocation look older than it is, and no clock alone decides.
+    state.pod("shop/slow-clock")
     state.pod("shop/overwritten")
     forged = world.cni_annotations(["10.0.0.7"], world.sandbox("shop/deleted"))
     entries = []
@@ -114,7 +115,7 @@ def test_an_endpoint_is_a_claim_only_for_its_own_living_pod(lab, check):
             ("pulling", 3600, {}),
             ("done", 0, {}),
             ("moved", 0, {}),
-            ("namesake", 3600, long_ago),
+            ("slow-clock", 3600, long_ago),
             ("overwritten", 0, long_ago),
             ("gone", 0, {}),
         ],
@@ -130,7 +131,6 @@ def test_an_endpoint_is_a_claim_only_for_its_own_living_pod(lab, check):
     assert [(ip, reason) for ip, _, reason in check()] == [
         ("10.0.0.2", "pod-finished"),
         ("10.0.0.3", "pod-recreated"),
-        ("10.0.0.4", "pod-recreated"),
         ("10.0.0.6", "pod-gone"),
         ("10.0.0.7", "pod-gone"),
     ]

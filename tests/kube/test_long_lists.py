@@ -97,22 +97,6 @@ async def test_after_any_fault_pages_give_the_whole_list(lab, proxy, client, kin
     assert "0" not in [query.get("resourceVersion") for query in queries]
 
 
-async def test_a_list_that_may_lag_is_a_problem_until_a_watch_has_caught_up(
-    lab, proxy, client, kind
-):
-    proxy.on("list", kind, BEHIND, when=at_once)
-    late = faults.after(lambda: lab.api.add(made(kind, "late")))
-    rule = proxy.on("list", kind, late, when=lambda c: c.query.get("resourceVersion") == "0")
-    table, changed = Cache().table(kind), asyncio.Event()
-    feed = KubernetesDatastore(client, kubernetes.V1).feed(kind, table, changed)
-    task = asyncio.create_task(feed.run())
-    while feed.problem:
-        await changed.wait()
-        changed.clear()
-    task.cancel()
-    assert (rule.hits, feed.lists, table.count) == (1, 1, COUNT + 1)
-
-
 async def test_however_a_reply_is_cut_it_gives_the_same_items_or_is_refused(client, kind):
     resource, protobuf, stream = (
         kubernetes.V1.resources[kind],

@@ -218,3 +218,10 @@ assert client.V1Pod(kind="Pod").kind == "Pod" and client.CoreV1Api and client.mo
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+async def test_a_refusal_is_an_absence_only_where_the_resource_is_not_served(proxy, client):
+    proxy.on("get", (VMS.plural, CONFIGS.plural), faults.answer(403))
+    assert await client.get_if_served(VMS, "not/installed") is None
+    with pytest.raises(ApiError, match="403"):
+        await client_module.read_config(client)

@@ -25,7 +25,7 @@ class Server:
 
     def __init__(self):
         self.nodes, self.watches, self.silent, self.refusal = [], 0, set(), None
-        self.page_slots = asyncio.Semaphore()
+        self.page_slots, self.is_long, self.lags = asyncio.Semaphore(), False, False
 
     def add(self, name):
         self.nodes.append(node := world.node(name))
@@ -34,6 +34,8 @@ class Server:
     async def request(self, verb, path, **options):
         metadata = {"resourceVersion": str(len(self.nodes))}
         listed = {"kind": "NodeList", "metadata": metadata, "items": self.nodes}
+        if self.is_long and options["query"]["limit"] == 1:
+            metadata |= {"continue": "more", "remainingItemCount": 10_000}
         return Reply(json.dumps(listed).encode(), protobuf=False)
 
     @asynccontextmanager
@@ -47,7 +49,7 @@ class Server:
             while monotonic() < ends or number in self.silent:
                 if monotonic() > ends + timeout - query["timeoutSeconds"]:
                     raise ApiError("no answer")
-                for node in [] if number in self.silent else self.nodes[sent:]:
+                for node in [] if number in self.silent or self.lags else self.nodes[sent:]:
                     sent += 1
                     yield json.dumps({"type": "ADDED", "object": node}).encode() + b"\n"
                 await asyncio.sleep(0.5)
@@ -86,8 +88,20 @@ async def test_a_silent_watch_is_replaced_within_seventy_seconds():
     assert (table.count, reflector.lists) == (2, 1)
 
 
-async def test_a_proof_does_not_wait_for_a_silent_watch():
+@pytest.mark.parametrize(("is_long", "seconds"), [(False, 0), (True, 3)])
+async def test_a_watch_that_lags_proves_nothing_and_a_list_does(is_long, seconds):
     server, table, reflector = await following()
+    server.is_long, server.lags = is_long, True
+    server.add("hidden")
+    await reflector.current(asked := monotonic())
+    assert (table.count, reflector.current_as_of >= asked) == (2, True)
+    assert (monotonic() - asked, reflector.lists, reflector.problem) == (seconds, 1, "")
+
+
+@pytest.mark.parametrize("is_long", [False, True])
+async def test_a_proof_does_not_wait_for_a_silent_watch(is_long):
+    server, table, reflector = await following()
+    server.is_long = is_long
     server.silent.add(server.watches)
     server.add("hidden")
     await reflector.current(asked := monotonic())

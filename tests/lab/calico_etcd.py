@@ -21,7 +21,9 @@ PREFIXES = {
 }
 _DOMAIN = ".lab-host"
 _CNI = [world.ANNOTATION + name for name in ("podIP", "podIPs", "containerID")]
-_TUNNELS = {
+_NODE_FIELDS = {
+    "projectcalico.org/IPv4Address": ("bgp", "ipv4Address"),
+    "projectcalico.org/IPv6Address": ("bgp", "ipv6Address"),
     "projectcalico.org/IPv4IPIPTunnelAddr": ("bgp", "ipv4IPIPTunnelAddr"),
     "projectcalico.org/IPv4VXLANTunnelAddr": ("ipv4VXLANTunnelAddr",),
     "projectcalico.org/IPv6VXLANTunnelAddr": ("ipv6VXLANTunnelAddr",),
@@ -147,7 +149,7 @@ def _endpoint_of(key, node, annotations):
 
 def _calico_node_of(body):
     metadata, spec = body["metadata"], {}
-    for annotation, (*parents, field) in _TUNNELS.items():
+    for annotation, (*parents, field) in _NODE_FIELDS.items():
         if address := (metadata.get("annotations") or {}).get(annotation):
             (spec.setdefault(parents[0], {}) if parents else spec)[field] = address
     return calico_node(host_of(metadata["name"]), metadata["name"], metadata.get("labels"), **spec)
@@ -165,7 +167,7 @@ def split(body):
     if kind in CALICO_KINDS:
         return None, [entry(body)]
     if kind == "Node":
-        return _without(body, _TUNNELS), [_calico_node_of(body)]
+        return _without(body, _NODE_FIELDS), [_calico_node_of(body)]
     if kind == "Pod" and annotations.keys() & _CNI and body["spec"].get("nodeName"):
         found = _endpoint_of(key_of(body), body["spec"]["nodeName"], annotations)
         return _without(body, _CNI), [found]

@@ -8,13 +8,19 @@ import json
 import ssl
 import threading
 import time
-from base64 import b64decode
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 import aiohttp
 from aiohttp import web
+from grpclib.client import Channel
+from grpclib.const import Cardinality, Handler, Status
+from grpclib.encoding.base import CodecBase
+from grpclib.exceptions import GRPCError, StreamTerminatedError
+from grpclib.server import Server
 
+from ipamgc.datastore.etcd.wire import MESSAGES
 from tests.lab import calico_etcd
 from tests.lab.api import plural
 from tests.lab.processes import free_port
@@ -62,27 +68,68 @@ class Rule:
         self.times = 0
 
 
+_GRPC = ("KV/Range", "KV/Txn", "Watch/Watch", "Auth/Authenticate", "Maintenance/Status")
+_GRPC_STATUS = {401: Status.UNAUTHENTICATED, 403: Status.PERMISSION_DENIED}
+
+
+class _Bytes(CodecBase):
+    __content_subtype__ = "proto"
+
+    def encode(self, message, _):
+        return message
+
+    decode = encode
+
+
+class _GrpcRequest:
+    """Stands where an HTTP request does. Hanging up ends this one stream."""
+
+    def __init__(self, path, stream):
+        self.path, self.stream, self.transport = path, stream, self
+        self._task = asyncio.current_task()
+
+    def abort(self):
+        if self.stream._stream.closable:
+            self.stream._stream.reset_nowait()
+        self._task.cancel()
+
+
+class _EitherProtocol(asyncio.Protocol):
+    """One port serves HTTP/1 for the API server and gRPC for etcd."""
+
+    def __init__(self, http, grpc):
+        self._http, self._grpc = http, grpc
+
+    def connection_made(self, transport):
+        self._transport = transport
+
+    def data_received(self, data):
+        protocol = self._grpc() if data.startswith(b"PRI ") else self._http()
+        self._transport.set_protocol(protocol)
+        protocol.connection_made(self._transport)
+        protocol.data_received(data)
+
+
 def _describe_for_etcd(request, body):
-    asked = json.loads(body)
-    if request.path == "/v3/watch":
-        verb, keys = "watch", asked["create_request"]
-    elif request.path == "/v3/kv/txn":
-        keys, is_put = asked["compare"][0], "request_put" in asked["success"][0]
-        verb = "delete" if not is_put else "update" if int(keys["mod_revision"]) else "create"
-    else:
-        verb, keys = "list" if asked.get("range_end") else "get", asked
-    key = b64decode(keys.get("key", "")).decode()
+    method = request.path.rpartition("/")[2]
+    asked, verb, key = MESSAGES[f"{method}Request"].FromString(body), "get", b""
+    if method == "Watch":
+        verb, key = "watch", asked.create.key
+    elif method == "Txn":
+        key, is_put = asked.compare.key, asked.success.HasField("put")
+        verb = "delete" if not is_put else "update" if asked.compare.mod_revision else "create"
+    elif method == "Range":
+        verb, key = "list" if asked.range_end or asked.count_only else "get", asked.key
+    key = key.decode()
     prefixes = calico_etcd.PREFIXES.items()
     kind = next((kind for kind, prefix in prefixes if key.startswith(prefix)), "BlockAffinity")
     resource = "caliconodes" if kind == "Node" else plural(kind) if key else ""
     name = key.rpartition("/")[2]
     name = name.translate(str.maketrans(".:", "--")) if kind == "IPAMBlock" else name
-    return Call(verb, resource, name, {}, body, request.headers.get("Authorization", ""), request)
+    return Call(verb, resource, name, {}, body, request.stream.metadata.get("token", ""), request)
 
 
 def _describe(request, body):
-    if request.path.startswith("/v3/"):
-        return _describe_for_etcd(request, body)
     parts = request.path.strip("/").split("/")
     parts = parts[2 if parts[0] == "api" else 3 :]
     if parts[:1] == ["namespaces"] and len(parts) > 2:
@@ -100,7 +147,7 @@ class Proxy:
         name = f"proxy-{self.url[-5:]}"
         self.kubeconfig = lab.write_kubeconfig(name, server=self.url, etcd=self.url)
         self.calls, self.rules, self.watches = [], [], []
-        self._lab = lab
+        self._lab, self._connections = lab, []
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
 
@@ -123,9 +170,29 @@ class Proxy:
         application.router.add_route("*", "/{path:.*}", self._handle)
         self._runner = web.AppRunner(application, handler_cancellation=True, shutdown_timeout=0.1)
         await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", int(self.url[-5:])).start()
+        etcd_port = int(self._lab.etcd.url.rpartition(":")[2])
+        self._etcd = Channel("127.0.0.1", etcd_port, codec=_Bytes())
+        self._grpc = Server([self], codec=_Bytes())
+        either = partial(_EitherProtocol, self._runner.server, self._grpc_protocol)
+        self._listener = await self._loop.create_server(either, "127.0.0.1", int(self.url[-5:]))
+
+    def __mapping__(self):
+        """The methods that grpclib serves."""
+        return {
+            path: Handler(partial(self._handle_grpc, path), Cardinality.STREAM_STREAM, bytes, bytes)
+            for path in (f"/etcdserverpb.{method}" for method in _GRPC)
+        }
+
+    def _grpc_protocol(self):
+        self._connections.append(protocol := self._grpc._protocol_factory())
+        return protocol
 
     async def _stop(self):
+        self._listener.close()
+        for protocol in self._connections:
+            protocol.processor.close()
+        self._etcd.close()
+        await asyncio.sleep(0)
         await self._runner.cleanup()
         await self._session.close()
 
@@ -152,23 +219,60 @@ class Proxy:
                 self._loop.call_soon_threadsafe(hang_up, call)
 
     async def _handle(self, request):
-        self.calls.append(call := _describe(request, await request.read()))
+        return await self._answer(_describe(request, await request.read()))
+
+    async def _handle_grpc(self, path, stream):
+        if (body := await stream.recv_message()) is None:
+            return  # A write that was stopped as it was leaving.
+        response = await self._answer(_describe_for_etcd(_GrpcRequest(path, stream), body))
+        await asyncio.sleep(0)  # If the action hung up, this is the end.
+        if response.status != 200:
+            raise GRPCError(_GRPC_STATUS.get(response.status, Status.UNAVAILABLE), response.text)
+        await stream.send_message(response.body or b"")
+
+    async def _answer(self, call):
+        self.calls.append(call)
         rule = next((rule for rule in self.rules if rule.takes(call)), None)
         try:
             return await (rule.action(self, call) if rule else self.forward(call))
-        except (aiohttp.ClientError, ConnectionError):
+        except (aiohttp.ClientError, ConnectionError, StreamTerminatedError):
             return hang_up(call)
 
     def upstream(self, call):
         request = call.request
         names = ("Authorization", "Accept", "Content-Type")
         headers = {name: request.headers[name] for name in names if name in request.headers}
-        server = self._lab.etcd if request.path.startswith("/v3/") else self._lab
-        url = server.url + request.raw_path
+        url = self._lab.url + request.raw_path
         headers["Accept-Encoding"] = "identity"
         return self._session.request(request.method, url, headers=headers, data=call.body or None)
 
+    async def _forward_to_etcd(self, call):
+        path, client = call.request.path, call.request.stream
+        metadata = {"token": call.token} if call.token else {}
+        shapes = (Cardinality.STREAM_STREAM, bytes, bytes)
+        async with self._etcd.request(path, *shapes, metadata=metadata) as etcd:
+            await etcd.send_message(call.body, end=call.verb != "watch")
+            if call.verb != "watch":
+                return web.Response(body=await etcd.recv_message())
+
+            async def pass_on_requests():
+                async for request in client:
+                    await etcd.send_message(request)
+
+            requests = asyncio.create_task(pass_on_requests())
+            self.watches.append(call)
+            try:
+                async for reply in etcd:
+                    if not call.muted:
+                        await client.send_message(reply)
+                raise ConnectionError
+            finally:
+                requests.cancel()
+                self.watches[:] = [other for other in self.watches if other is not call]
+
     async def forward(self, call):
+        if isinstance(call.request, _GrpcRequest):
+            return await self._forward_to_etcd(call)
         async with self.upstream(call) as upstream:
             names = ("Content-Type", "Retry-After")
             headers = {name: upstream.headers[name] for name in names if name in upstream.headers}

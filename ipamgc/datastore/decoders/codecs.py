@@ -27,7 +27,9 @@ class Codec(Generic[R]):
         shape: Any,
         build: Callable[[Any], R],
         unreadable: Callable[[str, str, dict[str, Any]], R],
+        from_protobuf: Callable[[Raw], R] | None = None,
     ) -> None:
+        self.from_protobuf = from_protobuf
         self.shape, self._build, self._unreadable = shape, build, unreadable
         self._decode = msgspec.json.Decoder(shape).decode
 
@@ -79,12 +81,20 @@ def _plain(record: Callable[[str, str], R]) -> Callable[[str, str, dict[str, Any
     return lambda name, why, body: record(name, why)
 
 
-POD = Codec(PodJson, pods.pod_from_json, _unreadable_pod)
+POD = Codec(PodJson, pods.pod_from_json, _unreadable_pod, pods.pod_from_protobuf)
 POD_WITHOUT_ENDPOINT = Codec(
-    PodJson, partial(pods.pod_from_json, endpoint_in_etcd=True), _unreadable_pod
+    PodJson,
+    partial(pods.pod_from_json, endpoint_in_etcd=True),
+    _unreadable_pod,
+    partial(pods.pod_from_protobuf, endpoint_in_etcd=True),
 )
-NODE = Codec(nodes.NodeJson, nodes.node_from_json, _unreadable_node)
-NAMESPACE = Codec(nodes.NamespaceJson, nodes.namespace_from_json, _plain(model.Namespace))
+NODE = Codec(nodes.NodeJson, nodes.node_from_json, _unreadable_node, nodes.node_from_protobuf)
+NAMESPACE = Codec(
+    nodes.NamespaceJson,
+    nodes.namespace_from_json,
+    _plain(model.Namespace),
+    nodes.namespace_from_protobuf,
+)
 BLOCK = Codec(ipam.Object[ipam.BlockSpec], ipam.block, _unreadable_block)
 HANDLE = Codec(ipam.Object[ipam.HandleSpec], ipam.handle, _plain(model.Handle))
 AFFINITY = Codec(ipam.Object[ipam.AffinitySpec], ipam.affinity, _plain(model.Affinity))
@@ -104,9 +114,4 @@ CODECS: dict[ObjectKind, Codec[Any]] = {
     ObjectKind.NAMESPACE: NAMESPACE,
     ObjectKind.NODE: NODE,
     ObjectKind.POD: POD,
-}
-FROM_PROTOBUF: dict[ObjectKind, Callable[[Raw], model.Record]] = {
-    ObjectKind.NAMESPACE: nodes.namespace_from_protobuf,
-    ObjectKind.NODE: nodes.node_from_protobuf,
-    ObjectKind.POD: pods.pod_from_protobuf,
 }

@@ -6,6 +6,7 @@ from sys import intern
 
 from google.protobuf.message import DecodeError
 from msgspec import Struct, json
+from msgspec.structs import replace
 
 from ipamgc.core.model import Labels, Namespace, Node, Request
 from ipamgc.core.times import parse_rfc3339
@@ -138,20 +139,34 @@ def _node(
 ) -> Node:
     """`readiness` is the Ready condition's status, and when that last changed."""
     ready, fenced = bool(readiness and readiness[0] == "True"), not taints.isdisjoint(_FENCES)
-    own = [annotations[key] for key in OWN_ADDRESSES if annotations.get(key)]
     migrating = labels.get(_MIGRATION_LABEL, "calico") != "calico"
     virtual = _VIRTUAL_KUBELET in taints or labels.get("type") == "virtual-kubelet"
-    claims, problem = listed_addresses(annotations.get(key, "") for key in TUNNELS)
-    return Node(
+    node = Node(
         name=intern(name),
-        unreadable=problem,
         migrating_from_flannel=migrating,
-        claims=claims,
         ready=ready,
         schedulable=schedulable,
         windows=labels.get("kubernetes.io/os") == "windows",
         labels=Labels.of({**_calico_labels(annotations), **labels}),
         pod_cidrs=tuple(filter(None, pod_cidrs)),
+        created=created or None,
+        unreachable=readiness is not None and not ready and not fenced,
+        fenced=fenced and not ready,
+        epoch=zlib.crc32(f"{uid} {readiness}".encode()),
+        addresses=listed_addresses(internal)[0],
+        other_network=virtual or _FLANNEL in annotations,
+    )
+    return with_calico_annotations(node, annotations)
+
+
+def with_calico_annotations(node: Node, annotations: Mapping[str, str]) -> Node:
+    own = [annotations[key] for key in OWN_ADDRESSES if annotations.get(key)]
+    claims, problem = listed_addresses(annotations.get(key, "") for key in TUNNELS)
+    runs_calico = bool(own or claims)
+    return replace(
+        node,
+        unreadable=node.unreadable or problem,
+        claims=claims,
         tunnels=tuple(
             (address, kind)
             for key, kind in TUNNELS.items()
@@ -159,13 +174,9 @@ def _node(
             for address in listed_addresses([annotations[key]])[0]
         ),
         foreign=annotations.get(FOREIGN, ""),
-        created=created or None,
-        unreachable=readiness is not None and not ready and not fenced,
-        fenced=fenced and not ready,
-        epoch=zlib.crc32(f"{uid} {readiness}".encode()),
-        addresses=listed_addresses([*own, *internal])[0],
-        runs_calico=bool(own or claims),
-        other_network=migrating or virtual or (_FLANNEL in annotations and not (own or claims)),
+        addresses=tuple(sorted({*node.addresses, *listed_addresses(own)[0]})),
+        runs_calico=runs_calico,
+        other_network=node.migrating_from_flannel or (node.other_network and not runs_calico),
         unregistered=UNREGISTERED in annotations,
     )
 

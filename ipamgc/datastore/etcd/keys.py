@@ -12,7 +12,8 @@ _RESOURCES = "/calico/resources/v3/projectcalico.org/"
 _CONFIG = f"{_IPAM}config"
 NODES = f"{_RESOURCES}nodes/"
 CONTROLLERS_CONFIG = f"{_RESOURCES}kubecontrollersconfigurations/default"
-ENDPOINTS = f"{_RESOURCES}workloadendpoints/"
+_ENDPOINTS = f"{_RESOURCES}workloadendpoints/"
+ENDPOINTS = Range.under(_ENDPOINTS)
 _PREFIXES = {
     ObjectKind.INFO: f"{_RESOURCES}clusterinformations/",
     ObjectKind.POOL: f"{_RESOURCES}ippools/",
@@ -23,7 +24,7 @@ RANGES = {
     **{kind: Range.under(prefix) for kind, prefix in _PREFIXES.items()},
     ObjectKind.IPAM_CONFIG: Range(_CONFIG.encode()),
     # Calico has nothing between these two.
-    ObjectKind.AFFINITY: Range(f"{_IPAM}host/".encode(), Range.under(f"{_IPAM}virtual/").end),
+    ObjectKind.AFFINITY: Range(f"{_IPAM}host/".encode(), Range.under(f"{_IPAM}virtual/").range_end),
     ObjectKind.BLOCK: Range.under(f"{_IPAM}assignment/"),
 }
 
@@ -75,7 +76,7 @@ class EndpointKey(NamedTuple):
 
 def endpoint_key(key: str) -> EndpointKey | None:
     """None for the endpoint of anything but a pod."""
-    namespace, _, name = key.removeprefix(ENDPOINTS).partition("/")
+    namespace, _, name = key.removeprefix(_ENDPOINTS).partition("/")
     match [part.replace("--", "-") for part in _BETWEEN_PARTS.split(name)]:
         case [host, "k8s", pod, interface]:
             return EndpointKey(f"{namespace}/{pod}", host, interface)
@@ -86,4 +87,4 @@ def endpoint_key(key: str) -> EndpointKey | None:
 def endpoints_of(pod: str, host: str) -> Range:
     namespace, _, name = pod.partition("/")
     parts = "-k8s-".join(part.replace("-", "--") for part in (host, name))
-    return Range.under(f"{ENDPOINTS}{namespace}/{parts}-")
+    return Range.under(f"{_ENDPOINTS}{namespace}/{parts}-")

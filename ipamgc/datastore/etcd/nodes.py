@@ -6,54 +6,37 @@ from typing import Any
 
 import msgspec
 import structlog
-from msgspec import Struct, field
+from msgspec import Struct
 from msgspec.structs import replace
 
 from ipamgc.core.model import Labels, Node
-from ipamgc.datastore.decoders.metadata import listed_addresses
-from ipamgc.datastore.decoders.nodes import CALICO_LABELS, FOREIGN, TUNNELS
+from ipamgc.datastore.decoders.nodes import (
+    CALICO_LABELS,
+    FOREIGN,
+    UNREGISTERED,
+    with_calico_annotations,
+)
 from ipamgc.datastore.etcd import keys
 from ipamgc.datastore.etcd.wire import Entry, EtcdError, Fault
 from ipamgc.kube.lists import Sink
 
-
-class _Meta(Struct, gc=False):
-    labels: dict[str, str] | None = None
-
-
-class _Ref(Struct, gc=False):
-    orchestrator: str = ""
-    nodeName: str = ""
-
-
-class _Bgp(Struct, gc=False):
-    ipv4IPIPTunnelAddr: str = ""
-
-
-class _Wireguard(Struct, gc=False):
-    interfaceIPv4Address: str = ""
-    interfaceIPv6Address: str = ""
-
-
-class _Spec(Struct, gc=False):
-    orchRefs: list[_Ref] | None = None
-    bgp: _Bgp | None = None
-    wireguard: _Wireguard | None = None
-    ipv4VXLANTunnelAddr: str = ""
-    ipv6VXLANTunnelAddr: str = ""
-
-
-class _CalicoNode(Struct, gc=False):
-    metadata: _Meta
-    spec: _Spec = field(default_factory=_Spec)
+# Where a Calico Node's spec has what the Kubernetes datastore keeps in each annotation.
+_FIELDS = {
+    "projectcalico.org/IPv4Address": ("bgp", "ipv4Address"),
+    "projectcalico.org/IPv6Address": ("bgp", "ipv6Address"),
+    "projectcalico.org/IPv4IPIPTunnelAddr": ("bgp", "ipv4IPIPTunnelAddr"),
+    "projectcalico.org/IPv4VXLANTunnelAddr": ("", "ipv4VXLANTunnelAddr"),
+    "projectcalico.org/IPv6VXLANTunnelAddr": ("", "ipv6VXLANTunnelAddr"),
+    "projectcalico.org/IPv4WireguardInterfaceAddr": ("wireguard", "interfaceIPv4Address"),
+    "projectcalico.org/IPv6WireguardInterfaceAddr": ("wireguard", "interfaceIPv6Address"),
+}
 
 
 class Host(Struct, frozen=True, gc=False):
     name: str
     # The Kubernetes Node that it refers to, if it does.
     ref: str = ""
-    # Under the annotations that would hold them in the Kubernetes datastore.
-    tunnels: tuple[tuple[str, str], ...] = ()
+    annotations: tuple[tuple[str, str], ...] = ()
     labels: Labels = Labels()
     unreadable: str = ""
 
@@ -65,23 +48,17 @@ class Host(Struct, frozen=True, gc=False):
 def decode_host(entry: Entry) -> Host:
     name = sys.intern(entry.key.removeprefix(keys.NODES))
     try:
-        found = msgspec.json.decode(entry.value, type=_CalicoNode)
-    except (ValueError, RecursionError) as error:
+        body = msgspec.json.decode(entry.value)
+        spec, annotations = body.get("spec", {}), []
+        for annotation, (section, field) in _FIELDS.items():
+            if text := ((spec.get(section) or {}) if section else spec).get(field):
+                annotations.append((annotation, msgspec.convert(text, str)))
+        refs = msgspec.convert(spec.get("orchRefs") or [], list[dict[str, str]])
+        labels = msgspec.convert(body["metadata"].get("labels") or {}, dict[str, str])
+    except (ValueError, RecursionError, AttributeError, KeyError) as error:
         return Host(name, unreadable=str(error))
-    spec, wireguard = found.spec, found.spec.wireguard or _Wireguard()
-    tunnels = {
-        "projectcalico.org/IPv4IPIPTunnelAddr": (spec.bgp or _Bgp()).ipv4IPIPTunnelAddr,
-        "projectcalico.org/IPv4VXLANTunnelAddr": spec.ipv4VXLANTunnelAddr,
-        "projectcalico.org/IPv6VXLANTunnelAddr": spec.ipv6VXLANTunnelAddr,
-        "projectcalico.org/IPv4WireguardInterfaceAddr": wireguard.interfaceIPv4Address,
-        "projectcalico.org/IPv6WireguardInterfaceAddr": wireguard.interfaceIPv6Address,
-    }
-    return Host(
-        name,
-        next((ref.nodeName for ref in spec.orchRefs or () if ref.orchestrator == "k8s"), ""),
-        tuple(tunnel for tunnel in tunnels.items() if tunnel[1]),
-        Labels.of(found.metadata.labels or {}),
-    )
+    ref = next((ref.get("nodeName", "") for ref in refs if ref.get("orchestrator") == "k8s"), "")
+    return Host(name, ref, tuple(annotations), Labels.of(labels))
 
 
 # Told of a host's name, and of the node that it went by before and goes by now.
@@ -113,6 +90,9 @@ class Hosts:
         if len(hosts) > 1 or (not hosts and node in self.by_name):
             raise EtcdError(f"cannot tell which Calico Node is node {node}", Fault.REFUSED)
         return hosts[0].name if hosts else node
+
+    def refer_to_any(self, nodes: Iterable[str]) -> bool:
+        return any(host.ref for node in nodes for host in self.by_node.get(node, ()))
 
     def begin_generation(self) -> None:
         self._listed = {}
@@ -169,49 +149,36 @@ def _why_foreign(hosts: Sequence[Host], *, exists: bool) -> str:
     return "" if exists else ABSENT
 
 
+def _annotations(hosts: Sequence[Host], *, exists: bool) -> dict[str, str]:
+    """What the Node would carry on the Kubernetes datastore, and our own two."""
+    annotations: dict[str, str] = {} if hosts else {UNREGISTERED: "true"}
+    for key, text in (pair for host in hosts for pair in host.annotations):
+        annotations[key] = f"{annotations[key]},{text}" if key in annotations else text
+    if foreign := _why_foreign(hosts, exists=exists):
+        annotations[FOREIGN] = foreign
+    return annotations
+
+
 def merged(name: str, node: Node | None, hosts: Sequence[Host]) -> Node | None:
     """A node is gone only when neither Kubernetes nor Calico has it."""
     if node is None and not hosts:
         return None
-    tunnels = [tunnel for host in hosts for tunnel in host.tunnels]
-    claims, problem = listed_addresses(text for _, text in tunnels)
-    foreign = _why_foreign(hosts, exists=node is not None)
-    node = node or Node(name)
-    return replace(
-        node,
-        claims=claims,
-        tunnels=tuple(
-            (address, TUNNELS[key])
-            for key, text in (() if problem else tunnels)
-            for address in listed_addresses([text])[0]
-        ),
-        unreadable=node.unreadable or problem,
-        labels=hosts[0].labels if hosts else node.labels,
-        foreign=foreign,
-    )
+    node = with_calico_annotations(node or Node(name), _annotations(hosts, exists=bool(node)))
+    return replace(node, labels=hosts[0].labels) if hosts else node
 
 
 def merged_body(name: str, body: dict[str, Any] | None, hosts: Sequence[Host]) -> dict[str, Any]:
     """A Node that decodes as `merged` would have it."""
-    foreign = _why_foreign(hosts, exists=body is not None)
+    calicos = _annotations(hosts, exists=body is not None)
     body = body or {"apiVersion": "v1", "kind": "Node", "metadata": {"name": name}}
-    metadata = body["metadata"]
-    annotations = metadata["annotations"] = metadata.get("annotations") or {}
-    for key in (*TUNNELS, FOREIGN):
-        annotations.pop(key, None)
-    for key, text in (tunnel for host in hosts for tunnel in host.tunnels):
-        annotations[key] = f"{annotations[key]},{text}" if key in annotations else text
-    if foreign:
-        annotations[FOREIGN] = foreign
+    metadata, replaced = body["metadata"], (*_FIELDS, FOREIGN, UNREGISTERED)
+    kept = {k: v for k, v in (metadata.get("annotations") or {}).items() if k not in replaced}
+    metadata["annotations"] = kept | calicos
     if hosts:
-        annotations.pop(CALICO_LABELS, None)
+        metadata["annotations"].pop(CALICO_LABELS, None)
         own = {k: v for k, v in (metadata.get("labels") or {}).items() if k in _OWN_LABELS}
         metadata["labels"] = hosts[0].labels.as_dict() | own
     return body
-
-
-def any_is_ours(hosts: Hosts, nodes: Iterable[str]) -> bool:
-    return any(host.ref for node in nodes for host in hosts.by_node.get(node, ()))
 
 
 class NodeJoin:
@@ -230,10 +197,11 @@ class NodeJoin:
         self._listed.update((node.name, node) for node in records)
 
     def sweep(self) -> Iterator[object]:
-        self.nodes, self._listed = self._listed, {}
+        is_first, self.nodes, self._listed = self.nodes is None, self._listed, {}
         self._sink.begin_generation()
         all_nodes = map(self._pass_on, sorted(self.nodes.keys() | self._hosts.by_node.keys()))
-        if odd := [node.name for node in all_nodes if node and node.foreign not in ("", OUTSIDE)]:
+        odd = [node.name for node in all_nodes if node and node.foreign not in ("", OUTSIDE)]
+        if odd and is_first:
             log.warning(
                 "leaving alone what belongs to Calico Nodes with no Kubernetes Node of their own",
                 count=len(odd),

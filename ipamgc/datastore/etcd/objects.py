@@ -15,9 +15,9 @@ from ipamgc.datastore.decoders.codecs import CODECS
 from ipamgc.datastore.etcd import keys
 from ipamgc.datastore.etcd.nodes import Hosts
 from ipamgc.datastore.etcd.wire import Entry, EtcdError, Fault
+from ipamgc.kube.client import Body
 from ipamgc.kube.lists import Sink
 
-Body = dict[str, Any]
 Rename = Callable[[str], str]
 
 _WHOLE_OBJECTS = (ObjectKind.INFO, ObjectKind.POOL, ObjectKind.RESERVATION)
@@ -72,9 +72,7 @@ def _spec(kind: ObjectKind, name: str, value: Spec, rename: Rename) -> Spec:
     }
 
 
-def read_value(kind: ObjectKind, entry: Entry) -> Spec | None:
-    if kind is ObjectKind.AFFINITY and not entry.value:
-        return {}  # As the oldest were written.
+def read_value(entry: Entry) -> Spec | None:
     try:
         return msgspec.json.decode(entry.value, type=Spec)
     except (ValueError, RecursionError):
@@ -83,7 +81,9 @@ def read_value(kind: ObjectKind, entry: Entry) -> Spec | None:
 
 def body_of(kind: ObjectKind, name: str, entry: Entry, rename: Rename) -> Body:
     """A value that is no JSON object gets no spec, and so decodes as unreadable."""
-    resource, value = kubernetes.V1.resources[kind], read_value(kind, entry)
+    resource, value = kubernetes.V1.resources[kind], read_value(entry)
+    if kind is ObjectKind.AFFINITY and not entry.value:
+        value = {}  # As the oldest were written.
     metadata = {"name": name, "resourceVersion": str(entry.mod_revision)}
     body: Body = {"apiVersion": resource.api_version, "kind": resource.kind, "metadata": metadata}
     if value is None or keys.key_of(kind, name) != entry.key:

@@ -44,6 +44,7 @@ class EtcdOptions:
         for file in filter(None, self.files):
             Path(file).open("rb").close()  # OpenSSL's own error does not say which file.
         tls = trusting(ca_file, ca)
+        tls.set_alpn_protocols(["h2"])
         if cert_file:
             tls.load_cert_chain(cert_file, key_file, password="")
         elif cert:

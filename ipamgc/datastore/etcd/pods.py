@@ -5,16 +5,14 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from enum import Enum, auto
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ipamgc.core.addresses import format_address
+from ipamgc.core.addresses import Address, format_address
 from ipamgc.core.model import Pod
-from ipamgc.core.times import parse_rfc3339
-from ipamgc.core.verdicts import NAMESAKE_SECONDS
 from ipamgc.datastore.decoders.metadata import CALICO, listed_addresses
 from ipamgc.datastore.etcd import keys
 from ipamgc.datastore.etcd.nodes import Hosts
@@ -26,45 +24,38 @@ _BATCH = 500
 _LONGEST_SANDBOX = 253
 
 
-class _Meta(Struct, gc=False):
-    creationTimestamp: str | None = None
-
-
 class _Spec(Struct, gc=False):
     containerID: str = ""
     ipNetworks: list[str] | None = None
 
 
 class _WorkloadEndpoint(Struct, gc=False):
-    metadata: _Meta
     spec: _Spec
 
 
-class Endpoint(Struct, frozen=True, gc=False):
-    # Calico's name for the node.
-    host: str
+class Endpoint(NamedTuple):
+    # Of Calico's name for the node. A collision can only keep an address.
+    host_digest: int
     sandbox: str
     # With commas between them, as in the annotation. None if the endpoint will not decode.
     addresses: str | None
-    # A new sandbox, and a new pod of the same name, overwrite an endpoint and keep this.
-    created: int | None
 
 
 _decode = msgspec.json.Decoder(_WorkloadEndpoint).decode
 
 
+def _digest(host: str) -> int:
+    return hash(host) >> 16
+
+
 def decode_endpoint(host: str, value: bytes) -> Endpoint:
     try:
-        found = _decode(value)
+        spec = _decode(value).spec
     except (ValueError, RecursionError):
-        return Endpoint(host, "", None, None)
-    sandbox = found.spec.containerID
-    return Endpoint(
-        host,
-        sandbox if len(sandbox) <= _LONGEST_SANDBOX else "",
-        ",".join(network.partition("/")[0] for network in found.spec.ipNetworks or ()),
-        parse_rfc3339(found.metadata.creationTimestamp or ""),
-    )
+        return Endpoint(_digest(host), "", None)
+    sandbox = spec.containerID if len(spec.containerID) <= _LONGEST_SANDBOX else ""
+    addresses = ",".join(network.partition("/")[0] for network in spec.ipNetworks or ())
+    return Endpoint(_digest(host), sandbox, addresses)
 
 
 def _squeezed(sandbox: str) -> bytes | str:
@@ -75,18 +66,16 @@ def _squeezed(sandbox: str) -> bytes | str:
 
 
 class Endpoints:
-    """A sink for endpoints, packed as the cache's tables are. `changed` hears the pod's name."""
+    """A sink for endpoints, in a table for its small size. `changed` hears the pod's name."""
 
-    def __init__(self, changed: Callable[[str], None] = lambda pod: None) -> None:
+    def __init__(self, changed: Callable[[str], None]) -> None:
         self.count = 0
         self._changed, self._generation = changed, 0
         self._db = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
         self._db.executescript(
             """PRAGMA page_size=16384; PRAGMA journal_mode=OFF; PRAGMA temp_store=MEMORY;
-               CREATE TABLE endpoints (pod, place, generation, sandbox, addresses, created,
-                                       PRIMARY KEY (pod, place)) WITHOUT ROWID;
-               CREATE TABLE places (id INTEGER PRIMARY KEY, host, interface,
-                                    UNIQUE (host, interface));
+               CREATE TABLE endpoints (pod, host, interface, sandbox, addresses, generation, met,
+                                       PRIMARY KEY (pod, host, interface)) WITHOUT ROWID;
                BEGIN;"""
         )
 
@@ -99,28 +88,20 @@ class Endpoints:
         return self._db.execute(query, values).fetchall()
 
     def of(self, pod: str) -> list[Endpoint]:
-        return [
-            Endpoint(host, sandbox if isinstance(sandbox, str) else sandbox.hex(), *rest)
-            for host, sandbox, *rest in self._rows(
-                "SELECT host, sandbox, addresses, created FROM endpoints"
-                " CROSS JOIN places ON id=place WHERE pod=? ORDER BY interface",
-                pod,
-            )
-        ]
+        rows = self._rows("SELECT host, sandbox, addresses FROM endpoints WHERE pod=?", pod)
+        return [Endpoint(h, s if isinstance(s, str) else s.hex(), a) for h, s, a in rows]
 
     def pods_on(self, host: str) -> set[str]:
-        """Reads the whole table, unless the host is new to it."""
-        if not self._rows("SELECT 1 FROM places WHERE host=?", host):
-            return set()
-        query = "SELECT pod FROM endpoints WHERE place IN (SELECT id FROM places WHERE host=?)"
-        return {pod for (pod,) in self._rows(query, host)}
+        return {
+            pod for (pod,) in self._rows("SELECT pod FROM endpoints WHERE host=?", _digest(host))
+        }
 
-    def _place(self, key: keys.EndpointKey) -> int:
-        query = "SELECT id FROM places WHERE host=? AND interface=?"
-        if not (found := self._rows(query, key.host, key.interface)):
-            self._rows("INSERT INTO places VALUES (NULL,?,?)", key.host, key.interface)
-            found = self._rows(query, key.host, key.interface)
-        return int(found[0][0])
+    def mark_met(self, pods: Iterable[Pod], listing: int) -> None:
+        marks = [(listing, pod.name) for pod in pods]
+        self._db.executemany("UPDATE endpoints SET met=? WHERE pod=?", marks)
+
+    def pods_not_met(self, listing: int) -> set[str]:
+        return {pod for (pod,) in self._rows("SELECT pod FROM endpoints WHERE met!=?", listing)}
 
     def begin_generation(self) -> None:
         self._generation += 1
@@ -132,35 +113,31 @@ class Endpoints:
     def put(self, record: Entry) -> None:
         if not (key := keys.endpoint_key(record.key)):
             return
-        endpoint, place = decode_endpoint(key.host, record.value), self._place(key)
-        new = (_squeezed(endpoint.sandbox), endpoint.addresses, endpoint.created)
-        query = "SELECT sandbox, addresses, created FROM endpoints WHERE pod=? AND place=?"
-        old = self._rows(query, key.pod, place)
-        query = "INSERT OR REPLACE INTO endpoints VALUES (?,?,?,?,?,?)"
-        self._rows(query, key.pod, place, self._generation, *new)
+        endpoint = decode_endpoint(key.host, record.value)
+        place = (key.pod, endpoint.host_digest, key.interface)
+        new = (_squeezed(endpoint.sandbox), endpoint.addresses)
+        query = "SELECT sandbox, addresses FROM endpoints WHERE (pod, host, interface)=(?,?,?)"
+        old = self._rows(query, *place)
+        self._rows("REPLACE INTO endpoints VALUES (?,?,?,?,?,?,0)", *place, *new, self._generation)
         self.count += not old
         if old != [new]:
             self._changed(key.pod)
 
     def discard(self, record: Entry) -> None:
         if key := keys.endpoint_key(record.key):
-            self._remove(key.pod, self._place(key))
+            self._remove(key.pod, _digest(key.host), key.interface)
 
-    def sweep(self) -> Iterable[object]:
-        for pod, place in self._outdated():
-            self._remove(pod, place)
-            yield pod
-        self._rows("DELETE FROM places WHERE id NOT IN (SELECT place FROM endpoints)")
-
-    def _outdated(self) -> Iterator[tuple[str, int]]:
-        query, pod = "SELECT pod, place FROM endpoints WHERE pod>=? AND generation<? LIMIT ?", ""
+    def sweep(self) -> Iterator[object]:
+        query = "SELECT pod, host, interface FROM endpoints WHERE pod>=? AND generation<? LIMIT ?"
+        pod = ""
         while rows := self._rows(query, pod, self._generation, _BATCH):
-            yield from rows
-            pod = rows[-1][0]
+            for pod, host_digest, interface in rows:
+                self._remove(pod, host_digest, interface)
+                yield pod
 
-    def _remove(self, pod: str, place: int) -> None:
-        query = "DELETE FROM endpoints WHERE pod=? AND place=?"
-        self.count -= self._db.execute(query, (pod, place)).rowcount
+    def _remove(self, pod: str, host_digest: int, interface: str) -> None:
+        query = "DELETE FROM endpoints WHERE (pod, host, interface)=(?,?,?)"
+        self.count -= self._db.execute(query, (pod, host_digest, interface)).rowcount
         self._changed(pod)
 
 
@@ -168,39 +145,56 @@ class PodSink(Sink[Pod], Protocol):
     def get(self, name: str) -> Pod | None: ...
 
 
-def _is_its_own(pod: Pod, endpoint: Endpoint, hosts: Hosts) -> bool:
+def own_endpoints(pod: Pod | None, endpoints: Iterable[Endpoint], hosts: Hosts) -> list[Endpoint]:
     """A missed DEL leaks the endpoint with the address, so an endpoint alone is no claim."""
-    if pod.finished or pod.host_network or hosts.node_of(endpoint.host) != pod.node:
-        return False
-    # An earlier pod's may since have been overwritten. If so, the status soon shows an address.
-    older = pod.created and endpoint.created and endpoint.created < pod.created - NAMESAKE_SECONDS
-    return bool(pod.reported) or pod.mirror or not older
+    if pod is None or pod.finished or pod.host_network:
+        return []
+    its_hosts = [*map(_digest, hosts.names_of(pod.node))]
+    return [endpoint for endpoint in endpoints if endpoint.host_digest in its_hosts]
 
 
-def merged(pod: Pod, endpoints: Iterable[Endpoint], hosts: Hosts) -> Pod:
-    """`pod` is as it was decoded with its endpoint apart."""
-    own = [endpoint for endpoint in endpoints if _is_its_own(pod, endpoint, hosts)]
-    annotated, problem = listed_addresses(endpoint.addresses or "" for endpoint in own)
+def _addresses(endpoints: Iterable[Endpoint]) -> tuple[tuple[Address, ...], str]:
+    return listed_addresses(endpoint.addresses or "" for endpoint in endpoints)
+
+
+def merged(pod: Pod, own: Sequence[Endpoint], earlier: Callable[[str], Pod | None]) -> Pod:
+    """`pod` is as it was decoded with its endpoint apart. `earlier` gives its last record."""
+    annotated, problem = _addresses(own)
     if any(endpoint.addresses is None for endpoint in own):
         problem = "its WorkloadEndpoint will not decode"
     sandboxes = {endpoint.sandbox for endpoint in own}
+    sandbox = sandboxes.pop() if len(sandboxes) == 1 else ""
     claims = pod.claims if pod.claims == annotated else tuple(sorted({*pod.claims, *annotated}))
     stale_status = bool(pod.sandbox_down and pod.reported and not annotated)
-    lost_at = pod.sandbox_lost_at if claims else None
+    lost_at = pod.sandbox_lost_at if claims or sandbox else None
+    withdrawn = not pod.reported and sandbox and _was_reported(sandbox, earlier(pod.name))
     return replace(
         pod,
         unreadable=pod.unreadable or problem,
-        sandbox=sandboxes.pop() if len(sandboxes) == 1 else "",
+        sandbox=sandbox,
         claims=claims,
         annotated=annotated,
         stale_status=stale_status,
         sandbox_lost_at=lost_at,
-        request=pod.request if stale_status or lost_at or not claims else None,
+        request=pod.request if stale_status or not pod.reported else None,
+        loss_confirmed=bool(withdrawn or (lost_at and not annotated)),
     )
+
+
+def _was_reported(sandbox: str, earlier: Pod | None) -> bool:
+    """Whether we saw the kubelet report this sandbox's address, so that it is no new one.
+
+    Nothing in etcd shows that without the node's clock: a new sandbox's endpoint is made anew.
+    """
+    if earlier is None or earlier.sandbox != sandbox:
+        return False
+    return earlier.loss_confirmed or bool({*earlier.reported} & {*earlier.annotated})
 
 
 def annotate(body: dict[str, Any], pod: Pod) -> None:
     """Make the body decode as this merged record."""
+    # They would say that Calico has not written since the sandbox went down.
+    body["metadata"].pop("managedFields", None)
     annotations = body["metadata"]["annotations"] = body["metadata"].get("annotations") or {}
     for name in ("podIP", "podIPs", "containerID"):
         annotations.pop(CALICO + name, None)
@@ -230,50 +224,81 @@ def witness(pod: Pod) -> Witness:
     return Witness.DISAGREES if holds else Witness.SILENT
 
 
+def mismatch(witnesses: Counter[Witness], endpoints: int) -> str:
+    """Two clusters may well have the same node names, but hardly the same pods and addresses."""
+    if witnesses[Witness.DISAGREES] > witnesses[Witness.AGREES]:
+        return "Most running pods have no WorkloadEndpoint with their address in etcd"
+    if endpoints and not witnesses[Witness.AGREES]:
+        return "No WorkloadEndpoint in etcd is of a pod of this cluster"
+    return ""
+
+
 class PodJoin:
     """A sink for Kubernetes' pods, which passes them on merged, and again as endpoints change."""
 
     def __init__(self, hosts: Hosts, sink: PodSink) -> None:
         self.endpoints = Endpoints(self._merge_again)
+        self.sink, self._hosts = sink, hosts
+        # By pod's name, the addresses of endpoints that are not that pod's own.
+        self.strays: dict[str, tuple[Address, ...]] = {}
         # None until a list is whole.
-        self.witnesses: Counter[Witness] | None = None
-        self._hosts, self._sink = hosts, sink
+        self._witnesses: Counter[Witness] | None = None
         # Of the pods that `_unmerged` would get wrong.
         self._originals: dict[str, Pod] = {}
+        # None but during a list.
         self._listed: Counter[Witness] | None = None
+        self._listing = 0
         self._postponed: set[str] = set()
+
+    @property
+    def mismatch(self) -> str:
+        return "" if self._witnesses is None else mismatch(self._witnesses, self.endpoints.count)
 
     def begin_generation(self) -> None:
         # The list will bring every pod, with its endpoint as it is by then.
-        self._listed, self._originals, self._postponed = Counter(), {}, set()
-        self._sink.begin_generation()
+        self._listed, self._originals = Counter(), {}
+        self._listing += 1
+        self.sink.begin_generation()
 
     def put_all(self, records: Sequence[Pod]) -> None:
         assert self._listed is not None
         pods = [*map(self._merge, records)]
         self._listed.update(map(witness, pods))
-        self._sink.put_all(pods)
+        self.endpoints.mark_met(pods, self._listing)
+        self.sink.put_all(pods)
 
     def sweep(self) -> Iterator[object]:
-        yield from self._sink.sweep()
-        self.witnesses, self._listed = self._listed, None
+        yield from self.sink.sweep()
+        self._witnesses, self._listed = self._listed, None
+        self._postponed |= self.endpoints.pods_not_met(self._listing)
         while self._postponed:
-            self._merge_again(self._postponed.pop())
+            self._merge_again(name := self._postponed.pop())
+            yield name
 
     def put(self, record: Pod) -> None:
-        self._replace(self._sink.get(record.name), self._merge(record))
+        self._replace(self.sink.get(record.name), self._merge(record))
 
     def discard(self, record: Pod) -> None:
         self._originals.pop(record.name, None)
-        self._replace(self._sink.get(record.name), None)
+        self._sort_endpoints(record.name, None)
+        self._replace(self.sink.get(record.name), None)
 
     def host_changed(self, name: str, before: str, after: str) -> None:
         if before != after:
             for pod in self.endpoints.pods_on(name):
                 self._merge_again(pod)
 
+    def _sort_endpoints(self, name: str, pod: Pod | None) -> list[Endpoint]:
+        """Notes the strays, and returns the pod's own."""
+        endpoints = self.endpoints.of(name)
+        own = own_endpoints(pod, endpoints, self._hosts)
+        self.strays.pop(name, None)
+        if own != endpoints and (stray := _addresses({*endpoints} - {*own})[0]):
+            self.strays[name] = stray
+        return own
+
     def _merge(self, original: Pod) -> Pod:
-        pod = merged(original, self.endpoints.of(original.name), self._hosts)
+        pod = merged(original, self._sort_endpoints(original.name, original), self.sink.get)
         if _unmerged(pod) == original:
             self._originals.pop(pod.name, None)
         else:
@@ -284,17 +309,21 @@ class PodJoin:
         if self._listed is not None:
             # Putting a pod now would tell the sink that the list has it.
             self._postponed.add(name)
-        elif self.witnesses is not None and (old := self._sink.get(name)):
+        elif self._witnesses is None:
+            return
+        elif old := self.sink.get(name):
             self._replace(old, self._merge(self._originals.get(name) or _unmerged(old)))
+        else:
+            self._sort_endpoints(name, None)
 
     def _replace(self, old: Pod | None, new: Pod | None) -> None:
-        assert self.witnesses is not None
+        assert self._witnesses is not None
         if old == new:
             return
         if old:
-            self.witnesses[witness(old)] -= 1
+            self._witnesses[witness(old)] -= 1
         if new:
-            self.witnesses[witness(new)] += 1
-            self._sink.put(new)
+            self._witnesses[witness(new)] += 1
+            self.sink.put(new)
         elif old:
-            self._sink.discard(old)
+            self.sink.discard(old)

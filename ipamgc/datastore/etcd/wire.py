@@ -1,15 +1,82 @@
-"""The messages of etcd's JSON gateway: bytes are base64, and 64-bit numbers are strings.
-
-Each reply must have a header, so that no error page can pass for an empty range.
-"""
+"""etcd's gRPC messages, as far as we use them, and its errors."""
 
 from enum import Enum, auto
-from typing import Any, NamedTuple, TypeVar
-
-import msgspec
-from msgspec import Struct, field
+from typing import Any, NamedTuple
 
 from ipamgc.errors import RequestError
+from ipamgc.protobuf import declare
+
+_HEADER = {"header": (1, "Header")}
+_KEYS = {"key": (1, "bytes"), "range_end": (2, "bytes")}
+MESSAGES = declare(
+    "etcd",
+    Header={"cluster_id": (1, "int"), "revision": (3, "int")},
+    KeyValue={
+        "key": (1, "bytes"),
+        "create_revision": (2, "int"),
+        "mod_revision": (3, "int"),
+        "value": (5, "bytes"),
+    },
+    RangeRequest={
+        **_KEYS,
+        "limit": (3, "int"),
+        "revision": (4, "int"),
+        "sort_order": (5, "int"),
+        "sort_target": (6, "int"),
+        "keys_only": (8, "bool"),
+        "count_only": (9, "bool"),
+        "min_mod_revision": (10, "int"),
+    },
+    # `count` is of all keys in the range, whatever the limit and the filters.
+    RangeReply={**_HEADER, "kvs": (2, "[]KeyValue"), "more": (3, "bool"), "count": (4, "int")},
+    Put={"key": (1, "bytes"), "value": (2, "bytes")},
+    Operation={"range": (1, "RangeRequest"), "put": (2, "Put"), "delete": (3, "RangeRequest")},
+    Outcome={"range": (1, "RangeReply")},
+    Equals={"target": (2, "int"), "key": (3, "bytes"), "mod_revision": (6, "int")},
+    TxnRequest={"compare": (1, "Equals"), "success": (2, "Operation"), "failure": (3, "Operation")},
+    TxnReply={**_HEADER, "succeeded": (2, "bool"), "outcome": (3, "Outcome")},
+    Create={**_KEYS, "start_revision": (3, "int")},
+    WatchRequest={"create": (1, "Create"), "progress": (3, "bytes")},
+    Event={"deleted": (1, "bool"), "kv": (2, "KeyValue")},
+    WatchReply={
+        **_HEADER,
+        "created": (3, "bool"),
+        "canceled": (4, "bool"),
+        "compact_revision": (5, "int"),
+        "cancel_reason": (6, "string"),
+        "events": (11, "[]Event"),
+    },
+    AuthenticateRequest={"name": (1, "string"), "password": (2, "string")},
+    AuthenticateReply={**_HEADER, "token": (2, "string")},
+    StatusRequest={},
+    StatusReply={**_HEADER, "version": (2, "string")},
+)
+COMPARE_MOD_REVISION = 2
+NEWEST_FIRST = {"sort_target": 3, "sort_order": 2}
+
+
+class Range(NamedTuple):
+    """The keys from `key` up to `range_end`, or with no end that one key."""
+
+    key: bytes
+    # Never empty, which etcd takes for "all that follow".
+    range_end: bytes | None = None
+
+    @classmethod
+    def under(cls, prefix: str) -> "Range":
+        first = prefix.encode()
+        return cls(first, first[:-1] + bytes([first[-1] + 1]))
+
+
+class Entry(NamedTuple):
+    key: str
+    mod_revision: int
+    create_revision: int
+    value: bytes
+
+    @classmethod
+    def of(cls, kv: Any) -> "Entry":
+        return cls(kv.key.decode(errors="replace"), kv.mod_revision, kv.create_revision, kv.value)
 
 
 class Fault(Enum):
@@ -21,170 +88,48 @@ class Fault(Enum):
     OUT_OF_STEP = auto()
     TOO_LARGE = auto()
     TLS = auto()
-    TOKEN = auto()
     DENIED = auto()
-    NAMED_CERTIFICATE = auto()
-    NO_GATEWAY = auto()
     REFUSED = auto()
 
 
 _ADVICE = {
     Fault.UNREACHABLE: "check that its endpoints are reachable",
-    Fault.NO_ANSWER: "check that it is healthy, and that it accepts our client certificate",
-    Fault.TLS: "check ETCD_CA_CERT_FILE, ETCD_CERT_FILE and ETCD_KEY_FILE, and the URLs' scheme",
-    Fault.TOKEN: "check ETCD_USERNAME and ETCD_PASSWORD",
-    Fault.DENIED: "check ETCD_USERNAME and ETCD_PASSWORD, and that user's role",
-    Fault.NAMED_CERTIFICATE: (
-        "with authentication on, etcd's gateway takes only a client certificate with no common "
-        "name, together with ETCD_USERNAME and ETCD_PASSWORD"
+    Fault.NO_ANSWER: (
+        "check that it is healthy, that Calico uses this URL, and that it accepts our client "
+        "certificate"
     ),
-    Fault.NO_GATEWAY: "it must be etcd 3.4 or later, with enable-grpc-gateway on",
+    Fault.TLS: "check ETCD_CA_CERT_FILE, ETCD_CERT_FILE and ETCD_KEY_FILE, and the URLs' scheme",
+    Fault.DENIED: "check ETCD_USERNAME and ETCD_PASSWORD, or the certificate's user, and its role",
 }
-# A watch gives no code, so these go by etcd's own words.
-_BY_MESSAGE = {
-    "invalid auth token": Fault.TOKEN,
-    "revision of auth store is old": Fault.TOKEN,
-    "revision in header is old": Fault.TOKEN,
-    "user name is empty": Fault.TOKEN,
-    "authentication failed": Fault.DENIED,
-    "permission denied": Fault.DENIED,
-    "required revision": Fault.OUT_OF_STEP,
-    "CommonName of client": Fault.NAMED_CERTIFICATE,
-}
-_BY_STATUS = {400: Fault.REFUSED, 401: Fault.TOKEN, 403: Fault.DENIED, 404: Fault.NO_GATEWAY}
+# A watch gives no code, and versions of etcd differ in theirs, so these go by its words.
+_DENIALS = (
+    "invalid auth token",
+    "revision of auth store is old",
+    "revision in header is old",
+    "user name is empty",
+    "authentication failed",
+    "permission denied",
+)
 
 
 class EtcdError(RequestError):
     def __init__(self, message: str, fault: Fault) -> None:
         super().__init__(message)
         self.fault = fault
+        self.is_transient = fault in (Fault.UNREACHABLE, Fault.NO_ANSWER, Fault.OUT_OF_STEP)
+        self.may_have_happened = fault is Fault.NO_ANSWER
+        self.is_denied = fault is Fault.DENIED
+        self.is_expired = fault is Fault.OUT_OF_STEP
+        self.is_too_large = fault is Fault.TOO_LARGE
 
     @classmethod
-    def of_reply(cls, what: str, status: int, message: Any) -> "EtcdError":
-        text = " ".join(str(message).split())[:300]
-        by_status = _BY_STATUS.get(status, Fault.NO_ANSWER)
-        fault = next((fault for words, fault in _BY_MESSAGE.items() if words in text), by_status)
-        return cls(f"{what}: {text or status}", fault)
-
-    @property
-    def is_transient(self) -> bool:
-        return self.fault in (Fault.UNREACHABLE, Fault.NO_ANSWER, Fault.OUT_OF_STEP)
-
-    @property
-    def is_denied(self) -> bool:
-        return self.fault in (Fault.TOKEN, Fault.DENIED, Fault.NAMED_CERTIFICATE)
-
-    @property
-    def may_have_happened(self) -> bool:
-        return self.fault is Fault.NO_ANSWER
+    def of_reply(cls, what: str, message: str, fault: Fault = Fault.NO_ANSWER) -> "EtcdError":
+        text = " ".join(message.split())[:300]
+        if any(words in text for words in _DENIALS):
+            fault = Fault.DENIED
+        return cls(f"{what}: {text}", Fault.OUT_OF_STEP if "required revision" in text else fault)
 
     @property
     def with_advice(self) -> str:
         advice = _ADVICE.get(self.fault)
         return f"Cannot use Calico's etcd ({self}): {advice}" if advice else str(self)
-
-
-T = TypeVar("T")
-
-
-class Range(NamedTuple):
-    """The keys from `first` up to `end`, or with no end that one key."""
-
-    first: bytes
-    end: bytes = b""
-
-    @classmethod
-    def under(cls, prefix: str) -> "Range":
-        first = prefix.encode()
-        return cls(first, first[:-1] + bytes([first[-1] + 1]))
-
-    @property
-    def fields(self) -> dict[str, Any]:
-        return {"key": self.first, "range_end": self.end}
-
-
-class Entry(Struct, gc=False):
-    raw_key: bytes = field(name="key")
-    mod_revision: int
-    create_revision: int = 0
-    value: bytes = b""
-
-    @property
-    def key(self) -> str:
-        return self.raw_key.decode(errors="replace")
-
-
-class Header(Struct, gc=False):
-    revision: int
-    cluster_id: int = 0
-
-
-class RangeReply(Struct, gc=False):
-    header: Header
-    kvs: list[Entry] = []
-    more: bool = False
-    # Of all keys in the range, whatever the limit and the filters.
-    count: int = 0
-
-
-class _Found(Struct, gc=False):
-    count: int = 0
-
-
-class _Response(Struct, gc=False):
-    response_range: _Found | None = None
-
-
-class TxnReply(Struct, gc=False):
-    header: Header
-    succeeded: bool = False
-    responses: list[_Response] = []
-
-
-class TokenReply(Struct, gc=False):
-    token: str
-
-
-class Event(Struct, gc=False):
-    kv: Entry
-    type: str = "PUT"
-
-
-class WatchResult(Struct, gc=False):
-    events: list[Event] = []
-    created: bool = False
-    canceled: bool = False
-    cancel_reason: str = ""
-    compact_revision: int = 0
-
-
-class _WatchLine(Struct, gc=False):
-    result: WatchResult | None = None
-    error: Any = None
-
-
-def decode(what: str, body: bytes, shape: type[T]) -> T:
-    try:
-        return msgspec.json.decode(body, type=shape, strict=False)
-    except (ValueError, RecursionError) as error:
-        raise EtcdError(f"{what}: unreadable reply: {error}", Fault.NO_ANSWER) from None
-
-
-def refusal(what: str, status: int, body: bytes) -> EtcdError:
-    try:
-        found = msgspec.json.decode(body)
-        message = (found if "message" in found else found["error"])["message"]
-    except (ValueError, RecursionError, TypeError, KeyError):
-        message = body[:300].decode(errors="replace")
-    return EtcdError.of_reply(what, status, message)
-
-
-def watch_result(what: str, line: bytes) -> WatchResult:
-    result = decode(what, line, _WatchLine).result
-    if result is None:
-        raise refusal(what, 0, line)
-    if result.compact_revision:
-        raise EtcdError(f"{what}: its revision has been compacted", Fault.OUT_OF_STEP)
-    if result.canceled:
-        raise EtcdError.of_reply(what, 0, result.cancel_reason or "etcd ended it")
-    return result
