@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo lab test lint soak simulate bench image-test node-test manifests pins
+.PHONY: demo lab test lint soak simulate bench dist dist-test image-test node-test manifests pins
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv --clear .venv
@@ -37,6 +37,13 @@ bench: $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt matplotlib
 	$(BIN)/python -m compileall -q ipamgc
 	$(BIN)/python -m tests.bench $(ARGS)
+
+dist: $(READY)
+	$(BIN)/python -m tests.chart.dist $(ARGS)
+
+# Uses what `make dist` built.
+dist-test: $(READY)
+	$(BIN)/pytest tests/chart/dist_check.py
 
 image-test: $(READY)
 	$(BIN)/pytest tests/chart/image_check.py

@@ -1,11 +1,16 @@
 """What the values render."""
 
 import json
+import subprocess
 
 import pytest
 
+from ipamgc import __version__
+from tests.chart.dist import package_chart
 from tests.chart.manifests import render, template
 from tests.lab.processes import ROOT
+from tests.lab.product import environment
+from tests.lab.tools import tool
 
 IPAM = ("ipamblocks", "ipamhandles", "blockaffinities")
 READ = {"get", "list", "watch"}
@@ -228,3 +233,14 @@ def test_etcd_is_reached_through_the_objects_of_calicos_manifest():
     assert "volumes" not in pod
     credentials = {"ETCD_USERNAME": "user/username", "ETCD_PASSWORD": "user/password"}
     assert credentials.items() <= sources(container).items()
+
+
+def test_a_released_chart_names_its_own_image_manual_and_place(tmp_path):
+    chart = package_chart(tmp_path, "Example/ipamgc")
+    flags = ("--dry-run=client", "--set=prometheusRule.enabled=true")
+    command = [tool("helm"), "install", "ipamgc", chart, *flags]
+    text = subprocess.check_output(command, text=True, env=environment())
+    image, home = "ghcr.io/example/ipamgc", "https://github.com/Example/ipamgc"
+    assert f'image: "{image}:{__version__}"' in text
+    assert f"runbook_url: {home}/blob/v{__version__}/docs/monitoring.md#ipamgcnoleader" in text
+    assert f"helm upgrade ipamgc oci://{image}/charts/ipamgc --version {__version__} " in text
