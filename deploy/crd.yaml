@@ -238,6 +238,25 @@ spec:
               datastore:
                 description: Usable, Unusable or Unknown.
                 type: string
+              dryRunOutcomes:
+                properties:
+                  contradicted:
+                    description: Of those, addresses that then showed a sign of use.
+                    type: integer
+                  decided:
+                    description: Writes that it would have made.
+                    type: integer
+                  freedElsewhere:
+                    description: Leaks that it found, and someone else freed.
+                    type: integer
+                  since:
+                    format: date-time
+                    type: string
+                  standing:
+                    description: Decisions that a restart makes again, and does not
+                      count.
+                    type: integer
+                type: object
               findings:
                 additionalProperties:
                   type: integer

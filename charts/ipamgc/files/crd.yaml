@@ -268,6 +268,25 @@ spec:
                   fullScan:
                     type: boolean
                 type: object
+              dryRunOutcomes:
+                properties:
+                  since:
+                    format: date-time
+                    type: string
+                  decided:
+                    description: Writes that it would have made.
+                    type: integer
+                  contradicted:
+                    description: Of those, addresses that then showed a sign of use.
+                    type: integer
+                  freedElsewhere:
+                    description: Leaks that it found, and someone else freed.
+                    type: integer
+                  standing:
+                    description: Decisions that a restart makes again, and does not
+                      count.
+                    type: integer
+                type: object
               recentReleases:
                 description: The last 50 addresses freed, newest first.
                 items:
