@@ -34,12 +34,13 @@ def answered_by(identity, sources, addresses, timeout=60):
 
 
 def faults(cluster, nodes=None):
-    """Each of these nodes, and one pod on each, asks at every address of their pods."""
+    """Each of these nodes, and one dual-stack pod on each, asks at every address of their pods."""
     nodes = nodes or cluster.nodes
     servers = [box for node in nodes for box in node.sandboxes() if box.pod.startswith("default/")]
     assert servers, "there is nobody to ask"
     sources = {node.name: node for node in nodes}
-    sources |= {box.identity: box for box in {box.node: box for box in servers}.values()}
+    dual_stack = {box.node: box for box in servers if len(box.addresses) == 2}
+    sources |= {box.identity: box for box in dual_stack.values()}
     asked = [(name, box, ip) for name in sources for box in servers for ip in box.addresses]
     heard = together(_ask, [(sources[name], ip) for name, _, ip in asked])
     return [

@@ -35,7 +35,9 @@ def repair(cluster, *flags):
 
 def restore_an_older_snapshot(cluster, pods):
     """Two pods with their unbooked addresses, and the addresses that one of them used to have."""
-    steady, moved = pods.start("steady", "moved")
+    steady = pods.create("steady", on=cluster.node1)
+    (moved,) = pods.start("moved")
+    pods.running(steady)
     with cluster.node2.stopped("kubelet"):
         pending = pods.create("pending")
         snapshot = cluster.save_etcd()
