@@ -3,12 +3,17 @@
 import itertools
 from typing import NamedTuple
 
-from ipamgc.core.model import ObjectKind
+from ipamgc.core.model import Heartbeat, ObjectKind
 from ipamgc.datastore.decoders.codecs import CODECS
 from ipamgc.errors import ConflictError, GoneError
+from ipamgc.timing import monotonic
 from tests.lab.api import key_of, plural
+from tests.lab.world import ANNOTATION
+from tests.simulation.loop import EPOCH
 
 IPAM = (ObjectKind.BLOCK, ObjectKind.HANDLE, ObjectKind.AFFINITY)
+LEASE_SECONDS = 40
+BLANK = {ANNOTATION + "podIP": "", ANNOTATION + "podIPs": ""}
 
 
 class Item(NamedTuple):
@@ -41,6 +46,8 @@ class Cluster:
         self.items = {kind: {} for kind in ObjectKind}
         # Called with the name, the old item and the new.
         self.watchers = {kind: [] for kind in ObjectKind}
+        # By node, a function that gives its Lease. A Node that has none here is always renewing.
+        self.leases = {}
         self._revisions = itertools.count(1)
 
     def plant(self, bodies):
@@ -49,6 +56,13 @@ class Cluster:
 
     def read(self, kind, name):
         return self.items[kind].get(name)
+
+    def heartbeat(self, node):
+        if node not in self.items[ObjectKind.NODE]:
+            return None
+        if node in self.leases:
+            return self.leases[node]()
+        return Heartbeat(EPOCH + monotonic(), LEASE_SECONDS)
 
     def put(self, kind, body):
         revision = str(next(self._revisions))
@@ -70,11 +84,15 @@ class Cluster:
             raise ConflictError(f"{name} exists")
         return self.put(kind, {"metadata": {"name": name}, "spec": spec})
 
-    def replace(self, kind, item, spec):
-        """On condition that it is still this item. A spec of None deletes it."""
+    def require_current(self, kind, item):
         name = item.record.name
         if (present := self.read(kind, name)) is not item:
             raise ConflictError(f"{name} has changed") if present else GoneError(f"{name} is gone")
+
+    def replace(self, kind, item, spec):
+        """On condition that it is still this item. A spec of None deletes it."""
+        self.require_current(kind, item)
+        name = item.record.name
         return self.put(kind, {**item.body, "spec": spec}) if spec else self.set(kind, name, None)
 
     def snapshot(self, kinds):

@@ -6,12 +6,9 @@ import math
 from contextlib import suppress
 from typing import NamedTuple
 
-from ipamgc.commands.manual_run import ManualRun
-from ipamgc.commands.release import ReleasePlan
-from ipamgc.commands.repair import RepairPlan
-from ipamgc.commands.selection import Selection
-from ipamgc.commands.snapshot import snapshot_store
-
+from ipamgc.cli.manual_run import ManualRun
+from ipamgc.cli.plan import ReleasePlan, RepairPlan, Selection
+from ipamgc.cli.snapshot import judge_store, load_store
 from ipamgc.config import parse_spec
 from ipamgc.core.model import ObjectKind
 from ipamgc.engine.engine import Engine
@@ -134,7 +131,7 @@ class Controller(Process):
 
     def _changed(self):
         if self.engine:
-            self.engine.controls_changed()
+            self.engine.settings_changed()
 
     async def _follow_config(self):
         while True:
@@ -164,7 +161,11 @@ class Controller(Process):
                 for work in (self.engine.run(), self.lease.run(), self._follow_config()):
                     group.create_task(work)
         finally:
-            self.engine.close()
+            self.engine.cache.close()
+
+
+def _no_progress(what, count):
+    pass
 
 
 class Command(Process):
@@ -184,9 +185,8 @@ class Command(Process):
         chance = self.weather.chance
         self._grace = chance.choice([0, 30, 30, 180])
         with suppress(RequestError, SetupError):
-            snapshot = await snapshot_store(
-                self.store, lambda what, count: None, lambda cache, f: True
-            )
+            snapshot = await load_store(self.store, _no_progress)
+            await judge_store(snapshot, self.store, _no_progress, lambda *_: True, to_write=True)
             snapshot.connection = Connection("", "", "")
             snapshot.config_body = await self.read_config()
             if self.name.startswith("repair"):

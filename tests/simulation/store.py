@@ -6,10 +6,11 @@ from collections import deque
 from contextlib import suppress
 
 from ipamgc.core.addresses import block_name
-from ipamgc.core.model import ObjectKind
+from ipamgc.core.model import Installation, ObjectKind
 from ipamgc.datastore.protocol import Stored
 from ipamgc.errors import RequestError
 from ipamgc.timing import monotonic
+from tests.simulation.cluster import BLANK, merged
 
 
 class Link:
@@ -102,7 +103,7 @@ class MemoryFeed:
 
 class MemoryStore:
     name, host_local, problem, needs = "memory", False, "", []
-    kinds = tuple(ObjectKind)
+    kinds, installation = tuple(ObjectKind), Installation()
 
     def __init__(self, cluster, link=None):
         self.cluster, self.link, self.feeds = cluster, link or Link(), {}
@@ -144,6 +145,18 @@ class MemoryStore:
     async def vm_is_gone(self, name):
         return False
 
+    async def heartbeat(self, node):
+        await self.link.travel()
+        heartbeat = self.cluster.heartbeat(node)
+        await self.link.travel()
+        return heartbeat
+
+    async def controllers_config(self):
+        return None
+
+    def stray_endpoints(self):
+        return {}
+
     def handle_name(self, handle_id):
         return handle_id.lower()
 
@@ -163,6 +176,14 @@ class MemoryStore:
 
     async def delete(self, stored, before_send):
         await self.update(stored, None, before_send)
+
+    async def forget_sandbox(self, pod, before_send):
+        def blank():
+            self.cluster.require_current(pod.kind, pod.revision)
+            patch = {"metadata": {"annotations": BLANK}}
+            return self.cluster.put(pod.kind, merged(pod.revision.body, patch))
+
+        await self._write(pod.kind, pod.revision, blank, before_send)
 
     async def _write(self, kind, old, store, before_send):
         before_send()
