@@ -219,13 +219,6 @@ class PodTable(DigestTable[Pod]):
         rows = self._db.execute("SELECT rest FROM pods")
         return max((_decode_rest(rest).created or 0 for (rest,) in rows), default=0)
 
-    def shared(self, span: Span) -> list[Address]:
-        """The addresses that several pods claim."""
-        query = (
-            "SELECT address FROM claims WHERE address BETWEEN ? AND ? GROUP BY 1 HAVING count()>1"
-        )
-        return [from_column(row[0]) for row in self._rows(query, *map(to_column, span))]
-
     def sample_of_claimants(self, most: int) -> list[Pod]:
         """The first by digest, an order that nobody can choose."""
         query = f"SELECT id FROM pods WHERE flags & {_HAS_CLAIMS} LIMIT ?"

@@ -54,12 +54,10 @@ class Selector(NamedTuple):
     needs: Needs = ()
 
 
-class InvalidSelectorError(ValueError):
-    """Calico would not parse it either."""
-
-
-class SelectorLimitError(ValueError):
-    """Too long or too deep for us, though Calico may accept it."""
+class BadSelector(NamedTuple):
+    why: str
+    # Too long or too deep for us, though Calico may accept it. Otherwise Calico would not either.
+    over_limit: bool = False
 
 
 EVERYTHING = Selector(lambda labels: True)
@@ -126,12 +124,12 @@ def _parser() -> "Lark":
     return Lark(_GRAMMAR, parser="lalr", transformer=_Builder())
 
 
-def parse_selector(text: str) -> Selector:
-    """Raise InvalidSelectorError or SelectorLimitError if it cannot be evaluated."""
+@lru_cache(maxsize=2 * MOST_POOLS)
+def parse_selector(text: str) -> Selector | BadSelector:
     if text.strip(" \t") in ("", "all()"):
         return EVERYTHING
     if len(text) > MAX_LENGTH:
-        raise SelectorLimitError(f"it is longer than {MAX_LENGTH:,} characters")
+        return BadSelector(f"it is longer than {MAX_LENGTH:,} characters", over_limit=True)
     from lark import UnexpectedInput
 
     parsing, depth = _parser().parse_interactive(text), 0
@@ -139,23 +137,14 @@ def parse_selector(text: str) -> Selector:
         for token in parsing.iter_parse():
             depth += {"(": 1, "has(": 1, ")": -1}.get(token, 0)
             if token == "(" and depth > MAX_NESTING:
-                raise SelectorLimitError(f"it nests more than {MAX_NESTING} levels deep")
+                return BadSelector(f"it nests more than {MAX_NESTING} levels deep", over_limit=True)
         selector: Selector = parsing.feed_eof()  # type: ignore[no-untyped-call]
     except UnexpectedInput as error:
         if getattr(getattr(error, "token", None), "type", "") == "$END":
-            raise InvalidSelectorError("it ends too soon") from None
+            return BadSelector("it ends too soon")
         place = (error.pos_in_stream or 0) + 1
-        raise InvalidSelectorError(f"it makes no sense from character {place} on") from None
+        return BadSelector(f"it makes no sense from character {place} on")
     return selector
-
-
-@lru_cache(maxsize=2 * MOST_POOLS)
-def selector_or_error(text: str) -> Selector | InvalidSelectorError | SelectorLimitError:
-    try:
-        return parse_selector(text)
-    except (InvalidSelectorError, SelectorLimitError) as error:
-        # A copy, without the traceback that would keep the parser's state.
-        return type(error)(*error.args)
 
 
 class SelectorIndex:
@@ -166,7 +155,7 @@ class SelectorIndex:
         # Those that cannot be evaluated, and those that read each label.
         self.broken = 0
         self.reading: dict[str, int] = defaultdict(int)
-        for position, selector in enumerate(map(selector_or_error, texts)):
+        for position, selector in enumerate(map(parse_selector, texts)):
             if isinstance(selector, Selector):
                 masks[selector] |= 1 << position
             else:

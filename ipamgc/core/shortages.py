@@ -4,17 +4,18 @@ from collections.abc import Iterable, Iterator
 from sys import intern
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from ipamgc.core.addresses import Span, format_address, span_of_cidr
 from ipamgc.core.allocator import Allocator, Answer, Prospect
 from ipamgc.core.catalogue import Kind
 from ipamgc.core.findings import Finding
 from ipamgc.core.model import Node, Pod, Pool
 from ipamgc.core.pools import Pools, block_length
-from ipamgc.core.selectors import MOST_POOLS, InvalidSelectorError, selector_or_error
+from ipamgc.core.selectors import MOST_POOLS, BadSelector, parse_selector
 from ipamgc.core.words import named
 
 NEAR_LIMIT_PERCENT = 80
-MOSTLY_RESERVED = "IPReservations hold most of it"
 # A new node's calico-node gets this long to take its tunnel addresses.
 STARTING_SECONDS = 120
 
@@ -27,9 +28,7 @@ class Unanswered(NamedTuple):
     likely: str
 
 
-def refusal(answer: Answer, node: str, pod: Pod | None = None) -> Finding | None:
-    if answer.outcome is not Prospect.REFUSED:
-        return None
+def cannot_allocate(answer: Answer, node: str, pod: Pod | None = None) -> Finding:
     return Finding(
         kind=Kind.CANNOT_ALLOCATE,
         reason=answer.reason,
@@ -65,8 +64,8 @@ def _problem(pool: Pool, pools: Pools) -> tuple[str, str] | None:
     if block_length(pool) > pool.span.size:
         return "block-size", f"a block of /{pool.block_size} does not fit in {pool.cidr}"
     for field, text in (("node", pool.node_selector), ("namespace", pool.namespace_selector)):
-        if isinstance(error := selector_or_error(text), InvalidSelectorError):
-            return "selector", f"its {field}Selector does not parse: {error}"
+        if isinstance(bad := parse_selector(text), BadSelector) and not bad.over_limit:
+            return "selector", f"its {field}Selector does not parse: {bad.why}"
     others = (other for other in pools.overlapping(pool.span) if other.name != pool.name)
     if other := min(others, key=lambda pool: pool.name, default=None):
         return "overlap", f"{pool.cidr} overlaps pool {other.name}, {other.cidr}"
@@ -101,7 +100,7 @@ def exhausted_pools(allocator: Allocator) -> Iterator[Finding]:
         if use.free and (not use.serves_pods or allocator.stock.reclaimable(use.pool.name)):
             continue
         detail = f"{use.allocated} allocated, {use.reserved} reserved, {use.free} free"
-        detail += f": {MOSTLY_RESERVED}" * use.is_mostly_reserved
+        detail += ": IPReservations hold most of it" * use.is_mostly_reserved
         reason = "no-free-block" if use.free else "no-free-address"
         yield _of_pool(Kind.POOL_EXHAUSTED, use.pool, reason, detail)
 
@@ -110,12 +109,9 @@ def node_findings(node: Node, allocator: Allocator) -> Iterator[Finding]:
     if node.foreign or node.other_network:
         return
     yield from _block_limits(node, allocator)
-    if (
-        node.ready
-        and node.schedulable
-        and (starved := refusal(allocator.for_node(node), node.name))
-    ):
-        yield starved
+    answer = allocator.for_node(node) if node.ready and node.schedulable else None
+    if answer and answer.outcome is Prospect.REFUSED:
+        yield cannot_allocate(answer, node.name)
     # On Windows it is the first pod's ADD that takes the address.
     if node.ready and node.runs_calico and not node.windows:
         yield from _missing_tunnels(node, allocator)
@@ -148,12 +144,10 @@ def _missing_tunnels(node: Node, allocator: Allocator) -> Iterator[Finding]:
         if answer.reason or not is_starting(node, allocator.stock.now):
             kind = tunnel.removesuffix("TunnelAddress").upper().replace("V6", " IPv6")
             why = answer.detail if answer.reason else f"pool {answer.pools[0]} would give it one"
-            yield Finding(
+            yield replace(
+                cannot_allocate(answer, node.name),
                 kind=Kind.NO_TUNNEL_ADDRESS,
                 reason=answer.reason or "not-assigned",
                 name=f"{node.name}/{tunnel}",
-                node=node.name,
-                pool=answer.pools[0] if len(answer.pools) == 1 else "",
-                pools=answer.pools,
                 detail=f"node {node.name} has no {kind} address: {why}",
             )

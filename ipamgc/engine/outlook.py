@@ -125,7 +125,7 @@ class Outlook:
                 continue
             answer = allocator.for_pod(pod) if allocator else None
             if answer and answer.outcome is Prospect.REFUSED:
-                yield shortages.refusal(answer, node.name, pod)
+                yield shortages.cannot_allocate(answer, node.name, pod)
                 continue
             served.append(name)
             if answer and answer.outcome is Prospect.UNKNOWN:

@@ -30,32 +30,6 @@ class Reason(StrEnum):
     NO_CALICO_NODE = "no-calico-node"
 
 
-ADVICE: dict[str, str] = {
-    Reason.DATASTORE_LOCKED: "No pod starts or stops until the datastore is unlocked. Unlock it, "
-    "unless a migration is running.",
-    Reason.NO_ENABLED_POOL: "Enable an IPPool of this family, or add one.",
-    Reason.NO_MATCHING_POOL: "Label the node or the namespace so that a pool selects it, change "
-    "the pool, or add one.",
-    Reason.REQUESTED_POOL_UNUSABLE: "Make the annotation name an enabled pool that allows "
-    "Workload, or change that pool.",
-    Reason.NO_FREE_ADDRESS: "Release any leaks, or add an IPPool.",
-    Reason.ALL_RESERVED: "Narrow or delete the IPReservation.",
-    Reason.NO_FREE_BLOCK: "The node cannot claim a block and may not borrow. Release empty blocks, "
-    "add an IPPool, or change Calico's IPAM configuration.",
-    Reason.BLOCK_LIMIT: "Release the node's leaks, move pods to other nodes, or raise "
-    "maxBlocksPerHost, which Calico accepts only with strictAffinity.",
-    Reason.ADDRESS_TAKEN: "Ask for another address, or have its holder give it up. If it is "
-    "leaked, release it.",
-    Reason.ADDRESS_OUTSIDE_POOLS: "Ask for an address in an enabled pool, or add a pool that "
-    "holds this one.",
-    Reason.STRICT_AFFINITY: "A fixed address must lie in a block of the pod's own node while "
-    "strictAffinity is on, and Windows nodes need it on.",
-    Reason.INVALID_REQUEST: "Correct the annotation. Its value is a JSON list of strings.",
-    Reason.INVALID_RESERVATION: "Make each entry of the IPReservation one address or one CIDR.",
-    Reason.NO_CALICO_NODE: "Restart calico-node on that node, which registers it again.",
-}
-
-
 class PoolVerdict(NamedTuple):
     pool: str
     verdict: str

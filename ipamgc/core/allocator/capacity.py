@@ -79,7 +79,7 @@ class Stock:
 
     def __init__(self, cluster: Cluster, now: float) -> None:
         self.cluster, self.now, self.pools = cluster, now, cluster.pools()
-        self.eligibility = eligibility_of(self.pools, cluster.info and cluster.info.calico_version)
+        self.eligibility = eligibility_of(self.pools, cluster.info)
         self.features = self.eligibility.features
         self.reserved = SpanSet(span for held in cluster.reservations() for span in held.spans)
         # By pool, with "" for the blocks that lie in none.

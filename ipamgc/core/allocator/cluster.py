@@ -5,11 +5,16 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple, Protocol
 
 from ipamgc.core.addresses import Span
-from ipamgc.core.model import Affinity, ClusterInfo, IpamConfig, Namespace, Reservation
+from ipamgc.core.model import (
+    Affinity,
+    ClusterInfo,
+    IpamConfig,
+    Namespace,
+    Reservation,
+    calico_version,
+)
 from ipamgc.core.pools import Pools
-from ipamgc.core.view import View
-
-ASSUMED_VERSION = (3, 32)
+from ipamgc.core.view import Index, View
 
 
 class BlockUse(NamedTuple):
@@ -22,16 +27,9 @@ class BlockUse(NamedTuple):
     irregular: bool = False
 
 
-class Cluster(View, Protocol):
+class Cluster(View, Index, Protocol):
     @property
     def ipam_config(self) -> IpamConfig: ...
-
-    @property
-    def info(self) -> ClusterInfo | None: ...
-
-    @property
-    def unseen(self) -> Collection[str]:
-        """The plural of each kind that a dump or a Role keeps from us."""
 
     def pools(self) -> Pools: ...
 
@@ -48,10 +46,9 @@ class Cluster(View, Protocol):
 
 
 class Features:
-    def __init__(self, version: str) -> None:
-        match = re.match(r"v?(\d{1,4})\.(\d{1,4})", version)
-        release = (int(match[1]), int(match[2])) if match else ASSUMED_VERSION
-        self.version_known = bool(match)
+    def __init__(self, info: ClusterInfo | None) -> None:
+        release = calico_version(info)
+        self.version_known = bool(info and re.match(r"v?\d+\.\d", info.calico_version))
         self.assignment_mode = self.ip_families = release >= (3, 30)
         self.namespace_selector = self.skips_deleting_pools = release >= (3, 31)
         self.allocatable_condition = self.reclaims_empty_blocks = release >= (3, 32)

@@ -13,15 +13,9 @@ from ipamgc.core.addresses import Span, parse_go_network
 from ipamgc.core.allocator.answers import Answer, PoolVerdict, Reason, refused, unknown
 from ipamgc.core.allocator.cluster import Features
 from ipamgc.core.allocator.requests import NAME_LABEL, NamedPools, NamespaceTraits, NodeTraits
-from ipamgc.core.model import Namespace, Node, Pool
+from ipamgc.core.model import ClusterInfo, Namespace, Node, Pool
 from ipamgc.core.pools import Pools
-from ipamgc.core.selectors import (
-    MOST_POOLS,
-    InvalidSelectorError,
-    SelectorIndex,
-    SelectorLimitError,
-    selector_or_error,
-)
+from ipamgc.core.selectors import MOST_POOLS, BadSelector, SelectorIndex, parse_selector
 from ipamgc.core.words import listed, shortened
 
 _POOLS_IN_A_SENTENCE = 3
@@ -49,7 +43,6 @@ class Eligibility:
         self._for_pods = self._mask(lambda pool: not self.why_not_for_pods(pool))
         self._automatic = self._mask(lambda pool: not self._is_manual(pool))
         self._only_disabled = self._mask(is_only_disabled)
-        self.enabled = {f: list(self._members(self._enabled & self.of_family[f])) for f in (4, 6)}
         self.for_pods = {f: self._names(self._for_pods & self.of_family[f]) for f in (4, 6)}
         # By type of tunnel address, the pools whose encapsulation needs it.
         self.tunnels: Counter[str] = Counter()
@@ -121,7 +114,7 @@ class Eligibility:
         if isinstance(spans, Answer):
             return Choice(ending=spans)
         choice = self._by_request(named, spans) if spans else self._offer(family, node, namespace)
-        if self.enabled[family]:
+        if self._enabled & self.of_family[family]:
             return choice
         detail = _sentence(self._members(self.of_family[family]), self.why_off)
         ending = refused(Reason.NO_ENABLED_POOL, detail or f"there is no IPv{family} pool")
@@ -221,9 +214,9 @@ class Eligibility:
 
 
 @lru_cache(maxsize=2)
-def eligibility_of(pools: Pools, version: str | None) -> Eligibility:
+def eligibility_of(pools: Pools, info: ClusterInfo | None) -> Eligibility:
     """The cache makes a new `Pools` only when one changes, so this lasts from pass to pass."""
-    return Eligibility(pools, Features(version or ""))
+    return Eligibility(pools, Features(info))
 
 
 def is_only_disabled(pool: Pool) -> bool:
@@ -240,12 +233,11 @@ def _why_not_for(use: str, pool: Pool) -> PoolVerdict | None:
 def _mismatch(
     pool: Pool, kind: str, text: str, labels: dict[str, str], *, seen: bool = True
 ) -> PoolVerdict | None:
-    selector = selector_or_error(text)
-    if isinstance(selector, InvalidSelectorError):
-        why = f"has a {kind}Selector that does not parse ({selector})"
+    if isinstance(selector := parse_selector(text), BadSelector):
+        if selector.over_limit:
+            return PoolVerdict(pool.name, "unread-selector", f"is not evaluated: {selector.why}")
+        why = f"has a {kind}Selector that does not parse ({selector.why})"
         return PoolVerdict(pool.name, "invalid-selector", why)
-    if isinstance(selector, SelectorLimitError):
-        return PoolVerdict(pool.name, "unread-selector", f"is not evaluated: {selector}")
     if selector.matches(labels):
         return None
     why = f"selects only {kind}s with {shortened(text)}"

@@ -9,7 +9,6 @@ from ipamgc.core.allocator.capacity import Stock
 from ipamgc.core.allocator.requests import family_of
 from ipamgc.core.model import Allocation, Owner, Pod, namespace_of
 from ipamgc.core.pools import pool_of
-from ipamgc.core.times import NANOSECONDS, parse_allocation_time
 
 # The plugin gives up after 90 seconds, and takes 30 more to undo its work.
 ADD_SECONDS = 120
@@ -39,11 +38,11 @@ class Evidence:
     def is_dropped(self, family: int) -> bool:
         """Whether a pod has started without this family, well after the last that was given it."""
         if family not in self._dropped:
-            last = max(map(_booked_at, self._given_unasked(family)), default=0)
+            last = max((a.booked_at or 0 for a in self._given_unasked(family)), default=0)
             later = (
                 self._cluster.pod(allocation.pod)
                 for allocation in self._given_unasked(4 if family == 6 else 6)
-                if last and _booked_at(allocation) > last + ADD_SECONDS * NANOSECONDS
+                if last and (allocation.booked_at or 0) > last + ADD_SECONDS
             )
             self._dropped[family] = any(
                 pod and pod.claims and family not in map(family_of, pod.claims) for pod in later
@@ -79,9 +78,9 @@ class Evidence:
         """Whether Calico has just booked for the pod's only sandbox, and has yet to say so."""
         blocks = filter(None, map(self._cluster.block, self._cluster.blocks_with_pod(pod.name)))
         own = [a for block in blocks for a in block.allocations if a.pod == pod.name]
-        since = max(pod.created or 0, self._stock.now - ADD_SECONDS) * NANOSECONDS
+        since = max(pod.created or 0, self._stock.now - ADD_SECONDS)
         return len({allocation.handle for allocation in own}) == 1 and all(
-            allocation.node == pod.node and _booked_at(allocation) >= since for allocation in own
+            a.node == pod.node and (a.booked_at or 0) >= since for a in own
         )
 
     def may_reuse_a_vms_address(self, pod: Pod) -> bool:
@@ -89,7 +88,3 @@ class Evidence:
         launcher = re.fullmatch(r"(.+)/virt-launcher-(.+)-\w+", pod.name)
         handle = launcher and f"k8s-pod-network.vmi.{launcher[1]}.{launcher[2]}"
         return bool(handle and self._cluster.handle(handle))
-
-
-def _booked_at(allocation: Allocation) -> int:
-    return parse_allocation_time(allocation.timestamp) or 0

@@ -52,15 +52,8 @@ class ParsedRequest(NamedTuple):
     addresses: tuple[Address, ...] = ()
 
 
-class _Settled(Exception):
-    """The annotations alone give the answer."""
-
-    def __init__(self, answer: Answer) -> None:
-        self.answer = answer
-
-
-def _invalid(detail: str) -> _Settled:
-    return _Settled(refused(Reason.INVALID_REQUEST, detail))
+class _InvalidError(Exception):
+    pass
 
 
 def family_of(address: Address) -> int:
@@ -76,11 +69,11 @@ def parse_request(pod: Request, namespace: Request, features: Features) -> Parse
         return unknown(f"the {whose}'s annotations, which pass {limits}")
     try:
         return _parse(pod, namespace, features)
-    except _Settled as settled:
-        return settled.answer
+    except _InvalidError as error:
+        return refused(Reason.INVALID_REQUEST, str(error))
 
 
-def _parse(pod: Request, namespace: Request, features: Features) -> ParsedRequest:
+def _parse(pod: Request, namespace: Request, features: Features) -> ParsedRequest | Answer:
     def inherited(annotation: str, own: str, default: str) -> tuple[tuple[str, ...], str]:
         if not (own or default):
             return (), ""
@@ -91,23 +84,20 @@ def _parse(pod: Request, namespace: Request, features: Features) -> ParsedReques
         4: NamedPools(*inherited("ipv4pools", pod.ipv4_pools, namespace.ipv4_pools)),
         6: NamedPools(*inherited("ipv6pools", pod.ipv6_pools, namespace.ipv6_pools)),
     }
-    names, source = (
-        inherited("ipFamilies", pod.families, namespace.families)
-        if features.ip_families
-        else ((), "")
-    )
+    families = (pod.families, namespace.families) if features.ip_families else ("", "")
+    names, source = inherited("ipFamilies", *families)
     for name in names:
         if name not in _FAMILIES:
-            raise _invalid(f"{source} has {shortened(name)!r}, which is not IPv4 or IPv6")
+            raise _InvalidError(f"{source} has {shortened(name)!r}, which is not IPv4 or IPv6")
     if pod.addresses and pod.addresses_no_ipam:
-        raise _invalid("the pod has both the ipAddrs and the ipAddrsNoIpam annotation")
+        raise _InvalidError("the pod has both the ipAddrs and the ipAddrsNoIpam annotation")
     if pod.addresses_no_ipam:
         _addresses(pod.addresses_no_ipam, "the pod's ipAddrsNoIpam annotation")
-        raise _Settled(unknown("whether the node's CNI file turns on ip_addrs_no_ipam"))
+        return unknown("whether the node's CNI file turns on ip_addrs_no_ipam")
     if pod.addresses:
         return ParsedRequest(pools, None, _addresses(pod.addresses, "the pod's ipAddrs annotation"))
     if source and not names:
-        raise _invalid(f"{source} names no family")
+        raise _InvalidError(f"{source} names no family")
     return ParsedRequest(pools, tuple(sorted({_FAMILIES[name] for name in names})) or None)
 
 
@@ -116,7 +106,7 @@ def _strings(text: str, source: str) -> tuple[str, ...]:
         # Go reads null as an empty list, and in a list as an empty string.
         return tuple(entry or "" for entry in _decode_list(text) or ())
     except (msgspec.DecodeError, UnicodeError):
-        raise _invalid(f"{source} is not a JSON list of strings: {shortened(text)}") from None
+        raise _InvalidError(f"{source} is not a JSON list of strings: {shortened(text)}") from None
 
 
 def _addresses(text: str, source: str) -> tuple[Address, ...]:
@@ -126,10 +116,10 @@ def _addresses(text: str, source: str) -> tuple[Address, ...]:
             # Python takes a zone after %, and Go does not.
             address = parse_address("" if "%" in entry else entry)
         except ValueError:
-            raise _invalid(f"{source} has {shortened(entry)!r}, which is no address") from None
+            raise _InvalidError(f"{source} has {shortened(entry)!r}, which is no address") from None
         if family_of(address) in by_family:
-            raise _invalid(f"{source} has more than one IPv{family_of(address)} address")
+            raise _InvalidError(f"{source} has more than one IPv{family_of(address)} address")
         by_family[family_of(address)] = address
     if not by_family:
-        raise _invalid(f"{source} has no address")
+        raise _InvalidError(f"{source} has no address")
     return tuple(by_family.values())
