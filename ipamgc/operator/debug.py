@@ -1,7 +1,6 @@
 """What --debug-listen serves: findings, memory figures and profiles."""
 
 import asyncio
-import itertools
 import math
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -10,22 +9,14 @@ import structlog
 from aiohttp import web
 
 from ipamgc.operator.controller import Controller
-from ipamgc.operator.endpoints import findings_document
+from ipamgc.operator.endpoints import findings_document, memory_parts
 from ipamgc.telemetry import memstats, profiles
 from ipamgc.telemetry.profiles import Profile
 
 log = structlog.get_logger()
 
 LONGEST_PROFILE_SECONDS = 60
-_FINDINGS_MEASURED = 200
 _LIMIT_CHECK_SECONDS = 0.5
-
-
-def memory_parts(controller: Controller) -> memstats.Parts:
-    some = itertools.islice(controller.entries(), _FINDINGS_MEASURED)
-    sizes = [memstats.size_of(entry) for entry, _ in some]
-    findings = sum(sizes) / max(1, len(sizes)) * controller.state().findings
-    return memstats.breakdown(controller.cache_bytes(), round(findings))
 
 
 async def log_memory_near_limit(parts: Callable[[], memstats.Parts]) -> None:
@@ -46,12 +37,12 @@ def debug_routes(controller: Controller) -> list[web.RouteDef]:
     profiling, listing = asyncio.Lock(), asyncio.Lock()
 
     async def figures(request: web.Request) -> web.Response:
-        engine, sizes = controller.state(), controller.cache_bytes()
-        caches = {name: {"objects": n, "bytes": sizes[name]} for name, n in engine.cached.items()}
+        state, sizes = controller.state(), controller.cache_bytes()
+        caches = {name: {"objects": n, "bytes": sizes[name]} for name, n in state.cached.items()}
         ours = {
             "caches": caches,
-            "findings": engine.findings,
-            "blocksJudged": engine.blocks_judged,
+            "findings": state.findings,
+            "blocksJudged": state.blocks_judged,
             "worstLoopLagSeconds": round(controller.worst_loop_lag, 4),
         }
         return web.json_response(memstats.process_stats() | ours)

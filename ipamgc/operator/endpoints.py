@@ -14,16 +14,25 @@ from ipamgc.core.report import PoolRow, Summary
 from ipamgc.core.times import format_rfc3339
 from ipamgc.operator import metrics
 from ipamgc.operator.controller import Controller
+from ipamgc.telemetry import memstats
 from ipamgc.telemetry.metrics import render
 from ipamgc.timing import TimeSlice, monotonic, wall_clock
 
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 # A scrape holds its series until the client has read them.
 _SCRAPES_AT_ONCE = 4
+_FINDINGS_MEASURED = 200
 
 
 def _probe(problem: str | None, failure: int) -> web.Response:
     return web.Response(text=f"{problem or 'ok'}\n", status=failure if problem else 200)
+
+
+def memory_parts(controller: Controller) -> memstats.Parts:
+    some = itertools.islice(controller.entries(), _FINDINGS_MEASURED)
+    sizes = [memstats.size_of(entry) for entry, _ in some]
+    findings = sum(sizes) / max(1, len(sizes)) * controller.state().findings
+    return memstats.breakdown(controller.cache_bytes(), round(findings))
 
 
 def public_routes(controller: Controller, *, calico_metrics: bool) -> list[web.RouteDef]:
@@ -36,6 +45,7 @@ def public_routes(controller: Controller, *, calico_metrics: bool) -> list[web.R
             series = itertools.chain(
                 controller.metrics.families(),
                 metrics.families(state),
+                [metrics.memory_family(memory_parts(controller))],
                 metrics.calico_families(state) if calico_metrics else (),
             )
             with suppress(ConnectionError):  # The scraper has given up.

@@ -15,8 +15,8 @@ from ipamgc.errors import RequestError, SetupError
 from ipamgc.kube.client import Client
 from ipamgc.kube.resources import ACCESS_REVIEWS, CONFIGS, LEASES, Resource
 from ipamgc.operator.controller import Controller, Options
-from ipamgc.operator.debug import debug_routes, log_memory_near_limit, memory_parts
-from ipamgc.operator.endpoints import public_routes
+from ipamgc.operator.debug import debug_routes, log_memory_near_limit
+from ipamgc.operator.endpoints import memory_parts, public_routes
 from ipamgc.operator.listener import serve
 from ipamgc.operator.live_config import LEASE_NAME
 from ipamgc.timing import Backoff, for_each

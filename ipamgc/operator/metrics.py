@@ -12,7 +12,7 @@ from ipamgc.core.findings import NO_POOL
 from ipamgc.core.model import Pool
 from ipamgc.core.times import parse_duration
 from ipamgc.engine.state import PassResult, State
-from ipamgc.telemetry.memstats import memory_limit
+from ipamgc.telemetry.memstats import TOP_PARTS, Parts, memory_limit
 from ipamgc.telemetry.metrics import Labels, Series, family, top
 from ipamgc.timing import monotonic
 
@@ -40,6 +40,11 @@ def families(state: State) -> list[Metric]:
         family(f"ipamgc_{name}", text, series, labels.split())
         for name, text, series, labels in rows
     ]
+
+
+def memory_family(parts: Parts) -> Metric:
+    sizes = {name: sum(n for path, n in parts.items() if path[0] == name) for name in TOP_PARTS}
+    return family("ipamgc_memory_bytes", "What the resident memory is used for.", sizes, ["part"])
 
 
 def _zeros(result: PassResult | None, values: Sequence[str]) -> dict[Labels, int]:

@@ -131,12 +131,15 @@ def test_the_heap_profile_explains_the_whole_process_over_a_socket(lab, start):
 
     lab.plant(leaky_world())
     lab.configure(**QUICK)
-    start(f"--debug-listen=unix:{lab.folder}/debug.sock", kubeconfig=lab.kubeconfig)
+    controller = start(f"--debug-listen=unix:{lab.folder}/debug.sock", kubeconfig=lab.kubeconfig)
     found = re.findall(r"\n(\d+) bytes\n +(.+)", ask("/debug/pprof/heap?debug=1"))
     parts, stats = {name: int(size) for size, name in found}, json.loads(ask("/debug/memstats"))
     assert sum(parts.values()) == pytest.approx(stats["rssBytes"], rel=0.03)
     assert parts.get("unexplained", 0) < 0.15 * stats["rssBytes"]
     assert parts["tables/pods"] == stats["caches"]["pods"]["bytes"]
+    gauge = {s.labels["part"]: s.value for s in controller.samples("ipamgc_memory_bytes")}
+    assert gauge.keys() >= {name.partition("/")[0] for name in parts}
+    assert sum(gauge.values()) == pytest.approx(stats["rssBytes"], rel=0.03)
     assert parts.keys() >= {
         "interpreter/objects",
         "libraries/kopf/objects",
