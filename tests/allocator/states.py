@@ -243,4 +243,4 @@ class State:
         if len(fixed) == len(self.families) and "010.1.0.1" not in fixed and self._chance(0.2):
             # A reboot took the sandbox that had these addresses.
             pod["metadata"]["annotations"] |= world.cni_annotations(fixed, world.sandbox("lost"))
-            world.sandbox_down(pod, 60)
+            del world.sandbox_down(pod, 60)["metadata"]["managedFields"]

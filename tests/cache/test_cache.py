@@ -7,13 +7,13 @@ from unittest.mock import Mock
 import pytest
 
 from ipamgc.cache.cache import Cache
-from ipamgc.cache.changes import Changes
+from ipamgc.cache.changes import Changes, Dirty
 from ipamgc.cache.namespaces import NamespaceTable
 from ipamgc.cache.tables import squeeze, unsqueeze
 from ipamgc.core.addresses import LAST_ADDRESS, Span
 from ipamgc.core.allocator import Allocator
 from ipamgc.core.catalogue import Kind
-from ipamgc.core.model import Allocation, Block, Claim, Handle, Owner, Pod
+from ipamgc.core.model import Allocation, Block, Claim, Handle, Installation, Owner, Pod
 from ipamgc.engine.survey import Surveyor
 from tests.lab.world import World, name_of, pod_handle, sandbox_down
 from tests.support import LEAK, cache_of, leaky_world, routes, surveyed
@@ -130,6 +130,11 @@ async def test_any_sequence_of_changes_gives_the_cache_built_from_scratch(
         scratch = await surveyed(live.values())
         assert contents(cache) == contents(scratch.cache)
         if not collide:
+            late = found(surveyor) ^ found(scratch)
+            # These rest on a Node, or a claim, that is tied to no block, so they await a full scan.
+            assert {reason for _, reason in late} <= {"other-ipam", "pool-lost", "block-missing"}
+            if late:
+                await surveyor.survey(Dirty(everything=True))
             assert found(surveyor) == found(scratch)
     for table, _ in tables.values():
         table.begin_generation()
@@ -201,7 +206,7 @@ async def following(world):
     triggers = []
     observer = Mock(
         cache_changed=lambda: triggers.append(1),
-        pod_changed=lambda pod, blocks: surveyor.forget_cleared_leaks(blocks, pod.name, pod.claims),
+        pod_changed=lambda pod, blocks: surveyor.forget_cleared_leaks(blocks, pod),
     )
     changes = Changes(observer)
     cache = cache_of(world, changes.cache)
@@ -258,9 +263,10 @@ async def test_a_vm_that_returns_is_a_suspect_no_longer():
     async def look_up(name):
         return gone
 
+    store = Mock(vm_is_gone=look_up, installation=Installation(), stray_endpoints=dict)
     world.vm("vms/one", LEAK)
     changes = Changes(Mock())
-    surveyor = Surveyor(cache_of(world, changes.cache), look_up)
+    surveyor = Surveyor(cache_of(world, changes.cache), store)
     await surveyor.survey(changes.take())
     assert [entry.finding.reason for entry in surveyor.ledger] == ["vm-gone"]
     gone = False

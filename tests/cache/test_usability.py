@@ -1,8 +1,9 @@
 import pytest
 
 from ipamgc.cache import usability
+from ipamgc.core.model import Installation
 from tests.lab.world import World, cni_annotations, sandbox
-from tests.support import cache_of, findings
+from tests.support import cache_of, findings, surveyed
 
 
 def blockless(annotated, pod_cidr=None):
@@ -41,10 +42,11 @@ def with_a_handle_left():
     ],
 )
 async def test_lost_blocks_are_told_from_another_ipam(world, problem):
-    assert usability.datastore_problem(cache_of(world), host_local=False) == problem
+    assert usability.datastore_problem((await surveyed(world)).cache) == problem
     assert len(await findings(world, "unallocated-address")) == (0 if problem else 3)
 
 
 def test_an_installation_that_declares_host_local_is_believed():
     cache = cache_of(blockless(3))
-    assert usability.datastore_problem(cache, host_local=True) == usability.HOST_LOCAL
+    cache.installation = Installation(host_local=True)
+    assert usability.other_ipam(cache) == usability.HOST_LOCAL
