@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 from ipamgc.cache.blocks import nodes_of
 from ipamgc.cache.cache import Cache
 from ipamgc.core.addresses import Span
-from ipamgc.core.model import Affinity, Block, Claim, Handle, Node, ObjectKind, Pod, Pool
+from ipamgc.core.model import Affinity, Block, Claim, Handle, Node, ObjectKind, Pod
+from ipamgc.core.pools import Pools
 from ipamgc.core.verdicts import Judge
 from ipamgc.core.view import Claims
 from ipamgc.datastore.protocol import Datastore, Stored
@@ -124,7 +125,7 @@ class FreshView:
             claims[address] = list(dict.fromkeys(claims.get(address, []) + self._claims[address]))
         return claims
 
-    def pools(self) -> Collection[Pool]:
+    def pools(self) -> Pools:
         return self.index.pools()
 
     def blocks_with_handle(self, name: str) -> list[str]:

@@ -1,13 +1,13 @@
 """The cluster's pools, by the addresses that they cover."""
 
 from bisect import bisect_left
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from ipamgc.core.addresses import Address, Span, block_name
 from ipamgc.core.model import Pool
 
 
-class Pools(Collection[Pool]):
+class Pools:
     def __init__(self, pools: Iterable[Pool]) -> None:
         self._pools = sorted(pools, key=lambda pool: pool.name)
         self._by_span: dict[Span, list[Pool]] = {}
@@ -22,9 +22,6 @@ class Pools(Collection[Pool]):
 
     def __len__(self) -> int:
         return len(self._pools)
-
-    def __contains__(self, pool: object) -> bool:
-        return pool in self._pools
 
     def covering(self, span: Span) -> list[Pool]:
         """A CIDR starts at a multiple of its size, so there is one place to look for each size."""
@@ -42,9 +39,9 @@ class Pools(Collection[Pool]):
         return self.covering(span) + [pool for other in inside for pool in self._by_span[other]]
 
 
-def pool_of(pools: Iterable[Pool], span: Span | None) -> Pool | None:
+def pool_of(pools: Pools, span: Span | None) -> Pool | None:
     """The pool that covers the span. Of several, an enabled one."""
-    covering = (pools if isinstance(pools, Pools) else Pools(pools)).covering(span) if span else []
+    covering = pools.covering(span) if span else []
     if len(covering) == 1:
         return covering[0]
     return min(covering, key=lambda p: (p.retired, not p.allocatable, p.name), default=None)

@@ -93,7 +93,7 @@ def overlaps(
 
 
 def exhausted_pools(allocator: Allocator) -> Iterator[Finding]:
-    for use in allocator.uses:
+    for use in allocator.stock.uses.values():
         if not (use.pool and use.enabled and use.total_blocks) or (use.free and use.free_blocks):
             continue
         # Only nodes need blocks of their own, and Calico can take one's empty block for another.

@@ -16,6 +16,7 @@ from ipamgc.core.model import (
     Pod,
     Pool,
 )
+from ipamgc.core.pools import Pools
 
 Claims = dict[Address, list[Claim]]
 
@@ -43,7 +44,7 @@ class View(Protocol):
     @property
     def index(self) -> "Index": ...
 
-    def pools(self) -> Collection[Pool]: ...
+    def pools(self) -> Pools: ...
 
     def blocks_with_handle(self, name: str) -> Iterable[str]: ...
 

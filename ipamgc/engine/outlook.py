@@ -69,7 +69,7 @@ class Outlook:
         await _gather(stock.count(kept))
         await _gather(self._sort_namespaces(dirty, stock.eligibility))
         allocator = Allocator(cache, stock.now, stock, self._sorts.values())
-        self.uses = allocator.uses
+        self.uses = list(stock.uses.values())
         refused = await _gather(self._pods(allocator if calico_allocates else None, unjudgeable))
         if not calico_allocates:
             return []

@@ -365,7 +365,7 @@ def test_a_node_that_calico_does_not_know(traits, expected):
 @pytest.mark.parametrize(("version", "serves"), [("v3.30.0", True), ("v3.31.0", False)])
 def test_the_use_of_a_pool_that_is_being_deleted_agrees_with_the_answer(version, serves):
     cluster = deleting(version)
-    (use,) = cluster.allocator().uses
+    (use,) = cluster.allocator().stock.uses.values()
     assert use.enabled == use.serves_pods == (brief(cluster.for_pod()) == "served") == serves
 
 

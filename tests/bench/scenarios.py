@@ -182,7 +182,7 @@ def disaster(scale, runs):
             ["192.0.2.1"],
             hostNetwork=True,
         )
-        with loaded(rest) as lab:
+        with loaded(rest, leases=True) as lab:
             for _ in range(runs):
                 yield work, OURS, _with_findings(lab, pods)
 

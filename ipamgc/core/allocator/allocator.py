@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from ipamgc.core.addresses import Address
 from ipamgc.core.allocator.answers import Answer, Prospect, Reason, refused, unknown
-from ipamgc.core.allocator.capacity import PoolUse, Stock
+from ipamgc.core.allocator.capacity import Stock
 from ipamgc.core.allocator.cluster import Cluster
 from ipamgc.core.allocator.eligibility import Choice
 from ipamgc.core.allocator.evidence import Evidence
@@ -43,10 +43,6 @@ class Allocator:
         self.pools, self.features = self.stock.eligibility, self.stock.features
         self._supply, self._evidence = Supply(self.stock), Evidence(self.stock)
         self._given_namespaces = namespaces
-
-    @property
-    def uses(self) -> list[PoolUse]:
-        return list(self.stock.uses.values())
 
     def is_enabled(self, pool: Pool) -> bool:
         return pool.span is not None and not self.pools.why_off(pool)

@@ -13,7 +13,6 @@ from ipamgc.core.model import (
     Reservation,
     calico_version,
 )
-from ipamgc.core.pools import Pools
 from ipamgc.core.view import Index, View
 
 
@@ -30,8 +29,6 @@ class BlockUse(NamedTuple):
 class Cluster(View, Index, Protocol):
     @property
     def ipam_config(self) -> IpamConfig: ...
-
-    def pools(self) -> Pools: ...
 
     def reservations(self) -> Collection[Reservation]: ...
 
