@@ -45,6 +45,13 @@ class PassResult:
     # Findings on which dry-run has logged its decision.
     decided: int = 0
 
+    def add(self, f: Finding) -> None:
+        pool = f.pool or ",".join(f.pools[:_POOLS_IN_A_LABEL]) or NO_POOL
+        self.by_place[Place(f.kind, f.reason, pool, f.node, bool(f.pod))] += 1
+        self.by_namespace[f.kind, f.reason, f.namespace] += 1
+        if f.kind is Kind.CANNOT_ALLOCATE and f.pod:
+            self.refused_pods.append(f)
+
     def count(self, kind: Kind) -> int:
         return sum(count for place, count in self.by_place.items() if place.kind is kind)
 
@@ -57,17 +64,12 @@ async def sum_up(
         finished=wall_clock(), seconds=now - began, full_scan=full_scan, uses=surveyor.uses
     )
     for entry in ledger:
-        f = entry.finding
-        pool = f.pool or ",".join(f.pools[:_POOLS_IN_A_LABEL]) or NO_POOL
-        result.by_place[Place(f.kind, f.reason, pool, f.node, bool(f.pod))] += 1
-        result.by_namespace[f.kind, f.reason, f.namespace] += 1
+        result.add(f := entry.finding)
         result.decided += entry.dry_run_logged
         if f.kind is Kind.LEAKED_ADDRESS:
             due_at = ledger.disposition(entry, policy, now).due_at
             result.first_leak_seen = min(result.first_leak_seen, entry.since)
             result.first_leak_due = min(result.first_leak_due, due_at)
-        elif f.kind is Kind.CANNOT_ALLOCATE and f.pod:
-            result.refused_pods.append(f)
         elif f.kind is Kind.HELD_ADDRESS:
             held.append(f)
         await time_slice.yield_if_spent()

@@ -157,6 +157,10 @@ class StatusWriter:
         self._repairs.inherit(stored.recent_repairs, counts.repaired or 0)
         self._taken_over_at = monotonic()
         self._inherited, self._counted = stored.dry_run_outcomes, self._outcomes_written
+        if self._inherited and state.result:
+            # What we decided in an earlier term, and still hold, is not decided again.
+            ours = min(state.result.decided, self._counted["decided"], self._inherited.standing)
+            self._inherited.standing -= ours
         self._taken_over, self._written, self._written_at = _uid(resource), stored, -math.inf
 
     async def _write(self, state: State, resource: Body) -> None:
@@ -196,14 +200,13 @@ class StatusWriter:
         if monotonic() > self._taken_over_at + 2 * longest:
             # What has not been decided again by now has gone.
             before.standing = min(before.standing, new["decided"])
+        made = state.result.decided if state.result else 0
         return DryRunOutcomes(
             since=before.since or now,
             decided=before.decided + max(0, new["decided"] - before.standing),
             contradicted=before.contradicted + new["contradicted"],
             freed_elsewhere=before.freed_elsewhere + new["freedElsewhere"],
-            standing=max(
-                before.standing - new["decided"], state.result.decided if state.result else 0
-            ),
+            standing=max(0, before.standing - new["decided"]) + made,
         )
 
     def _build(self, state: State, resource: Body) -> Status:

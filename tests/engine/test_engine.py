@@ -66,7 +66,7 @@ async def test_a_leak_goes_when_its_grace_ends_and_not_before(run):
 
 async def test_a_trigger_before_the_lists_end_does_not_put_off_the_first_pass(run):
     running = run(leaky_world())
-    running.engine.controls_changed()
+    running.engine.settings_changed()
     await running.booked_at(1)
     assert running.engine.state.findings == 1
 
@@ -136,7 +136,7 @@ async def test_a_write_that_keeps_failing_backs_off_to_five_minutes(run):
     assert 200 < running.writes[-1] - running.writes[-2] < 400
     assert "injected" in running.engine.state.write_error
     running.failing = False
-    assert (await running.booked_at(4900), running.engine.state.write_error) == ({LIVE}, "")
+    assert (await running.booked_at(4900), running.engine.state.write_error) == ({LIVE}, None)
 
 
 async def test_a_standby_keeps_its_clocks_and_acts_at_once_when_it_leads(run):
@@ -144,7 +144,7 @@ async def test_a_standby_keeps_its_clocks_and_acts_at_once_when_it_leads(run):
     running.problem = "Another replica holds the Lease"
     assert await running.booked_at(1000) == {LIVE, LEAK}
     running.problem = ""
-    running.engine.controls_changed()
+    running.engine.settings_changed()
     assert await running.booked_at(1006) == {LIVE}
 
 

@@ -13,7 +13,8 @@ pytestmark = pytest.mark.looptime
 
 
 def finding(name, address=1, kind=Kind.LEAKED_ADDRESS):
-    return Finding(kind=kind, reason="", name=name, address=address)
+    reason = "pod-gone" if kind is Kind.LEAKED_ADDRESS else "free-in-block"
+    return Finding(kind=kind, reason=reason, name=name, address=address)
 
 
 async def worked_off(findings, trouble):

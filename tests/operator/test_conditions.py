@@ -1,22 +1,20 @@
 """Conditions, Events and the status, from a made-up state on virtual time."""
 
 import asyncio
-import math
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
-from ipamgc.telemetry.tally import Tally
 
 from ipamgc.config import parse_spec
 from ipamgc.core.catalogue import Kind
 from ipamgc.core.findings import Finding
-from ipamgc.engine.state import EngineState
+from ipamgc.engine.state import PassResult, State
 from ipamgc.errors import ApiError
 from ipamgc.operator.conditions import conditions
 from ipamgc.operator.events import ConfigEvents
 from ipamgc.operator.status import Decisions, StatusWriter
-from ipamgc.telemetry.metrics import PassResult
 from ipamgc.timing import monotonic
 
 pytestmark = pytest.mark.looptime
@@ -26,25 +24,15 @@ def finding(kind, pod="shop/a"):
     return Finding(kind=kind, reason="why", name="x", address=1, pod=pod, node="n1", pool="p")
 
 
-def state_with(*findings, engine=(), **fields):
-    tally = Tally()
+def state_with(*findings, **fields):
+    result = PassResult()
     for each in findings:
-        tally.add(each)
-    result = PassResult(
-        finished=0,
-        seconds=0,
-        full_scan=True,
-        kinds=Counter(each.kind for each in findings),
-        leaks=Counter(),
-        first_leak_seen=math.inf,
-        first_leak_due=math.inf,
-        uses=[],
-        tally=tally,
-    )
-    engine = EngineState(**{"view_problem": "", "result": result, **dict(engine)})
-    return ControllerState(engine=engine, **{"resource": {"metadata": {"uid": "1"}}, **fields})
+        result.add(each)
+    well = {"view_problem": None, "judged": True, "resource": {"metadata": {"uid": "1"}}}
+    return State(**{**well, "result": result, **fields})
 
 
+UNDONE = SimpleNamespace(undone=SimpleNamespace(sentence="It is X"))
 REFUSED = finding(Kind.CANNOT_ALLOCATE)
 
 
@@ -54,12 +42,12 @@ REFUSED = finding(Kind.CANNOT_ALLOCATE)
         (state_with(REFUSED), "PodsCanAllocate", "False", "1 waiting pod(s), such as shop/a (why)"),
         (state_with(finding(Kind.CANNOT_ALLOCATE, "")), "PodsCanAllocate", "False", "such as n1"),
         (state_with(finding(Kind.UNALLOCATED_ADDRESS)), "AddressesBooked", "False", "repair"),
-        (state_with(engine={"unknown_namespaces": ["shpo"]}), "ScopeFound", "False", "shpo"),
-        (state_with(engine={"unknown_kept_namespaces": ["x"]}), "ScopeFound", "False", "keep."),
-        (state_with(engine={"namespaces_denied": True}), "NamespacesReadable", "False", "allow"),
+        (state_with(unknown_names={"namespaces": ["shpo"]}), "ScopeFound", "False", "shpo"),
+        (state_with(unknown_names={"keep.namespaces": ["x"]}), "ScopeFound", "False", "keep."),
+        (state_with(namespaces_denied=True), "NamespacesReadable", "False", "allow"),
         (state_with(drift="dryRun is \x1b"), "ConfigDrift", "True", "dryRun is \\x1b"),
-        (state_with(repairs_undone_by="It is X"), "RepairsUndone", "True", "It is X"),
-        (state_with(pod_events_denial="no"), "PodEventsDenied", "True", "no"),
+        (state_with(journal=UNDONE), "RepairsUndone", "True", "It is X"),
+        (state_with(pod_events_denied=True), "PodEventsDenied", "True", "allow create"),
         (state_with(shutting_down=True), "Ready", "False", "shut down"),
     ],
 )
@@ -68,7 +56,7 @@ def test_each_trouble_turns_its_own_condition_and_no_other(state, name, status, 
     assert (wrong.type, wrong.status, words in wrong.message) == (name, status, True)
 
 
-@pytest.mark.parametrize("state", [ControllerState(), state_with(engine={"foreign_ipam": "x"})])
+@pytest.mark.parametrize("state", [State(), state_with(result=None)])
 def test_what_was_not_judged_is_not_called_well(state):
     unknown = {c.type for c in conditions(state) if c.status == "Unknown"}
     assert unknown >= {"PodsCanAllocate", "AddressesBooked"}
@@ -132,3 +120,22 @@ async def test_totals_carry_on_across_lost_replies_and_terms():
     assert (status["counts"]["released"], status["counts"]["repaired"]) == (8, 1)
     assert [release["pod"] for release in status["recentReleases"]] == ["shop/a", "old/one"]
     assert [repair["kind"] for repair in status["recentRepairs"]] == ["unallocated-address"]
+
+
+async def test_a_decision_is_counted_once_across_restarts_and_terms():
+    async def written(replica, decided, *, is_leader=True):
+        replica.state.journal.outcomes["decided"] = replica.state.result.decided = decided
+        replica.state = replace(replica.state, is_leader=is_leader)
+        await replica.writer.write()
+        outcomes = replica.resource["status"]["dryRunOutcomes"]
+        return outcomes["decided"], outcomes["standing"]
+
+    first = Replica()
+    assert await written(first, 10) == (10, 10)
+    # It dies when it has made only some of them again.
+    second = Replica(first.resource["status"])
+    assert await written(second, 4) == (10, 10)
+    third = Replica(second.resource["status"])
+    assert await written(third, 11) == (11, 11)
+    await written(third, 11, is_leader=False)
+    assert await written(third, 12) == (12, 12)

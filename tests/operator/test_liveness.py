@@ -1,6 +1,6 @@
 import pytest
 
-from ipamgc.config_status import SHUT_DOWN, why_dead, why_idle
+from ipamgc.config_status import SHUT_DOWN, parse_status, why_idle
 from ipamgc.core.times import format_rfc3339
 
 NOW = 1_800_000_000
@@ -39,11 +39,9 @@ def stored(heartbeat=None, last_pass=None, **ready):
     ],
 )
 def test_a_stored_status_shows_whether_its_controller_lives(status, interval, answer):
-    assert why_dead(status, now=NOW, full_scan_interval=interval) == answer
-    assert why_idle(status, now=NOW, full_scan_interval=interval) == answer
+    assert why_idle(parse_status(status), now=NOW, full_scan_interval=interval) == answer
 
 
 def test_a_controller_that_is_not_ready_lives_but_will_not_act():
-    status = stored(heartbeat=5, status="False", message="pods cannot be listed")
-    assert why_dead(status, now=NOW) == ""
+    status = parse_status(stored(heartbeat=5, status="False", message="pods cannot be listed"))
     assert why_idle(status, now=NOW) == "the controller is not ready (pods cannot be listed)"

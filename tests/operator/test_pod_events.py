@@ -70,17 +70,17 @@ async def test_a_denial_is_said_seldom_tried_again_and_forgotten_when_it_ends():
     async with running([refusal(f"shop/p{n}") for n in range(50)]) as (server, events):
         server.error = ApiError('User "x" cannot create resource "events"', code=403)
         await asyncio.sleep(3600)
-        assert ("allow create on events" in events.denial, len(server.asked) < 20) == (True, True)
+        assert (events.denied, len(server.asked) < 20) == (True, True)
         server.error = None
         await asyncio.sleep(900)
-        assert (events.denial, events.outcomes["ok"]) == ("", 50)
+        assert (events.denied, events.outcomes["ok"]) == (False, 50)
 
 
 async def test_a_namespace_that_is_being_deleted_is_no_denial():
     async with running([refusal("old/a")]) as (server, events):
         server.error = ApiError("namespace old is being terminated", code=403)
         await asyncio.sleep(5)
-        assert (events.denial, events.outcomes["error"]) == ("", 1)
+        assert (events.denied, events.outcomes["error"]) == (False, 1)
 
 
 async def test_what_a_pod_asks_for_stays_short_text():

@@ -3,7 +3,7 @@
 import threading
 import time
 
-from ipamgc.config_status import why_idle
+from ipamgc.config_status import parse_status, why_idle
 from tests.lab.cni import Cni, Kubelet
 from tests.lab.processes import eventually
 from tests.lab.product import QUICK
@@ -130,7 +130,7 @@ def test_the_scope_the_record_the_columns_and_the_end(lab, start):
     assert [(x["ip"], x["pod"]) for x in controller.logged("address booked")] == [
         (booked, "shop/new")
     ]
-    assert why_idle(lab.status(), now=time.time()) == ""
+    assert why_idle(parse_status(lab.status()), now=time.time()) == ""
 
     lab.api.patch("ClusterInformation", "default", {"spec": {"datastoreReady": False}})
     lab.condition("DatastoreUsable", "False")
@@ -140,5 +140,7 @@ def test_the_scope_the_record_the_columns_and_the_end(lab, start):
 
     controller.process.terminate()
     assert controller.process.wait(10) == 0
-    assert why_idle(lab.status(), now=time.time()).startswith("the controller shut down")
+    assert why_idle(parse_status(lab.status()), now=time.time()).startswith(
+        "the controller shut down"
+    )
     assert {line["level"] for line in controller.logged()} == {"info"}

@@ -1,18 +1,27 @@
 import random
 
 import pytest
-from ipamgc.telemetry.pool_metrics import pool_rows
-from ipamgc.telemetry.tally import OTHER, Tally, top
 
-from ipamgc.core.addresses import parse_cidr
-from ipamgc.core.allocator import PoolUse
 from ipamgc.core.catalogue import Kind
 from ipamgc.core.findings import Finding
-from ipamgc.core.model import Pool
+from ipamgc.engine.state import PassResult, State
+from ipamgc.operator.metrics import families
+from ipamgc.telemetry.metrics import OTHER, top
+from tests.lab.world import World, rfc3339
+from tests.support import surveyed
 
 
-def test_findings_are_counted_where_they_lie():
-    tally = Tally()
+def series_of(result):
+    return {
+        family.name.removeprefix("ipamgc_"): {
+            (*s.labels.values(),): s.value for s in family.samples
+        }
+        for family in families(State(result=result))
+    }
+
+
+async def test_findings_are_counted_where_they_lie():
+    result = PassResult()
     for kind, more in [
         (Kind.LEAKED_ADDRESS, {"pod": "shop/a"}),
         (Kind.LEAKED_ADDRESS, {}),
@@ -21,16 +30,21 @@ def test_findings_are_counted_where_they_lie():
         (Kind.CANNOT_ALLOCATE, {"pod": "shop/b", "pool": "p"}),
         (Kind.CANNOT_ALLOCATE, {"pools": ("a", "b", "c", "d")}),
         (Kind.BLOCK_LIMIT, {}),
+        (Kind.HELD_ADDRESS, {"pod": "shop/c"}),
     ]:
-        tally.add(Finding(kind=kind, reason="r", name="x", node="n", **more))
-    assert tally.leaks_by_namespace == {("shop",): 1, ("",): 1}
-    assert (tally.leaks_by_node, tally.unbooked) == ({("n",): 2}, {("p", "n"): 1})
-    assert (tally.refused_pods, tally.starved_nodes) == (
-        {("r", "p", "n"): 1},
-        {("r", "a,b,c", "n"): 1},
-    )
-    assert tally.faults == {("block-limit", "r", "none", "n"): 1}
-    assert [finding.pod for finding in tally.waiting] == ["shop/b"]
+        result.add(Finding(kind=kind, reason="r", name="x", node="n", **more))
+    wanted = {
+        "leaked_addresses_by_namespace": {("shop",): 1, ("",): 1},
+        "leaked_addresses_by_node": {("n",): 2},
+        "unbooked_addresses": {("p", "n"): 1},
+        "cannot_allocate_pods": {("r", "p", "n"): 1},
+        "cannot_allocate_pods_by_namespace": {("r", "shop"): 1},
+        "cannot_allocate_nodes": {("r", "a,b,c", "n"): 1},
+        "faults": {("block-limit", "r", "none", "n"): 1},
+        "held_addresses": {("n",): 1},
+    }
+    assert {name: series_of(result)[name] for name in wanted} == wanted
+    assert [finding.pod for finding in result.refused_pods] == ["shop/b"]
 
 
 def test_the_top_is_bounded_keeps_sums_and_hides_no_rare_reason():
@@ -42,31 +56,34 @@ def test_the_top_is_bounded_keeps_sums_and_hides_no_rare_reason():
     assert top(dict(reversed(counts.items())), 20, for_each=1) == kept
 
 
-ZONE = {"node_selector": "zone == 'a'"}
+ZONE = {"nodeSelector": "zone == 'a'"}
+MANUAL, BALANCERS = {"assignmentMode": "Manual"}, {"allowedUses": ["LoadBalancer"]}
 
 
 @pytest.mark.parametrize(
     ("full", "other", "serves", "fallback"),
     [
-        ({}, {}, True, 7),
-        (ZONE, {"node_selector": "all()"}, True, 7),
-        (ZONE, ZONE, True, 7),
+        ({}, {}, True, 8),
+        (ZONE, {"nodeSelector": "all()"}, True, 8),
+        (ZONE, ZONE, True, 8),
         ({}, ZONE, True, 0),
-        ({}, {"namespace_selector": "has(a)"}, True, 0),
-        ({}, {"span": parse_cidr("fd00::/64")}, True, 0),
-        ({}, {"manual": True}, True, 0),
+        ({}, {"namespaceSelector": "has(a)"}, True, 0),
+        ({}, {"cidr": "fd00::/125", "blockSize": 125}, True, 0),
+        ({}, MANUAL, True, 0),
         ({}, {"disabled": True}, True, 0),
-        ({}, {"allowed_uses": ("LoadBalancer",)}, True, 0),
-        ({"manual": True}, {}, True, 0),
-        ({"allowed_uses": ("LoadBalancer",)}, {}, False, 0),
+        ({}, BALANCERS, True, 0),
+        (MANUAL, {}, True, 0),
+        (BALANCERS, {}, False, 0),
+        ({"disabled": True}, {}, False, 0),
         ({"deleting": True}, {}, False, 0),
     ],
 )
-def test_a_pool_falls_back_only_on_those_that_take_its_pods(full, other, serves, fallback):
-    span = {"span": parse_cidr("10.0.0.0/24")}
-    uses = [
-        PoolUse(Pool(name="full", **span | full), free=1),
-        PoolUse(Pool(name="other", **span | other), free=7),
-    ]
-    series = {name: values.get("full") for name, _, values, _ in pool_rows(uses)}
-    assert (series["pool_serves_pods"], series["pool_fallback_addresses"]) == (serves, fallback)
+async def test_a_pool_falls_back_only_on_those_that_take_its_pods(full, other, serves, fallback):
+    state = World(bare=True)
+    pool = state.pool("full", "10.0.0.0/24", **full)
+    state.pool("other", **{"cidr": "10.0.1.0/29", "blockSize": 29} | other)
+    if pool["spec"].pop("deleting", False):
+        pool["metadata"]["deletionTimestamp"] = rfc3339()
+    series = series_of(PassResult(uses=(await surveyed(state)).uses))
+    assert series["pool_serves_pods"]["full",] == serves
+    assert series["pool_fallback_addresses"]["full",] == fallback
