@@ -3,10 +3,31 @@ from contextlib import ExitStack
 import pytest
 import structlog
 
+from ipamgc import footprint
 from tests.lab import crds
 from tests.lab.cluster import Lab
-from tests.lab.product import QUICK, Controller
+from tests.lab.product import IPAMGC, QUICK, Controller
 from tests.lab.proxy import Proxy
+
+# Before any test module is imported, so that a worker starts as quickly as the product does.
+footprint.apply()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Marks what needs a control plane, and groups it by schema, since a change of CRDs is slow."""
+
+    def place(item):
+        if not item.get_closest_marker("lab"):
+            return (1,)
+        chosen = getattr(item, "callspec", None)
+        schema = chosen.params.get("schema", crds.DEFAULT) if chosen else crds.DEFAULT
+        return 0, not item.get_closest_marker("long"), schema != crds.DEFAULT, str(schema)
+
+    for item in items:
+        if "control_plane" in item.fixturenames:
+            item.add_marker("lab")
+    items.sort(key=place)
 
 
 @pytest.fixture(autouse=True)
@@ -47,6 +68,7 @@ def start(lab, proxy):
         if not lab.api.get("IPAMGCConfig", "default"):
             lab.configure(**QUICK, dryRun=False)
         flags += () if elect else ("--no-leader-elect",)
+        options.setdefault("forked", "-m" in options.get("program", IPAMGC))
         controller = Controller(lab.folder, kubeconfig or proxy.kubeconfig, *flags, **options)
         controllers.append(stack.enter_context(controller))
         return controller.ready() if wait else controller

@@ -5,11 +5,14 @@ import itertools
 
 import pytest
 
-from ipamgc.engine.executor import ACTIONS
+from ipamgc.core.catalogue import CATALOGUE
+from ipamgc.core.findings import Finding
+from ipamgc.engine.executor import unit_key
 from tests.lab import proxy as faults
 from tests.lab import world
 from tests.lab.checker import Ipam
 from tests.lab.cluster import DATASTORES
+from tests.lab.in_process import InProcess
 from tests.lab.processes import eventually, kill
 from tests.lab.product import QUICK
 from tests.lab.world import World
@@ -80,6 +83,12 @@ def booking_of_another_pod(state, n):
     return held
 
 
+def lost_handle(state, n):
+    held = lost_booking(state, n)
+    state.booked(f"shop/db-{n}", held[0], handle_object=False)
+    return held
+
+
 FAULTS = [
     dual_stack_leak,
     deleted_node,
@@ -90,6 +99,7 @@ FAULTS = [
     lost_block,
     lost_booking,
     booking_of_another_pod,
+    lost_handle,
 ]
 
 
@@ -116,27 +126,43 @@ async def test_the_faults_here_call_for_every_action():
     state = World()
     for n, build in enumerate(FAULTS, 1):
         build(state, n)
-    kinds = {entry.finding.kind for entry in (await surveyed(state)).ledger}
-    assert {ACTIONS[kind] for kind in kinds & ACTIONS.keys()} == set(ACTIONS.values())
+
+    def actions(findings):
+        return {unit_key(finding)[0] for finding in findings if finding.traits.remedy}
+
+    possible = (Finding(kind=kind, reason=reason, name="") for kind, reason in CATALOGUE)
+    assert actions(entry.finding for entry in (await surveyed(state)).ledger) == actions(possible)
+
+
+def dies_after_each_write(lab, proxy, build, start):
+    lab.plant(World())
+    running, held = [start()], [LIVE]
+    die = faults.after(lambda: kill(running[-1]))
+    try:
+        # Each round dies one write later, until there is no such write.
+        for survived in itertools.count():
+            rule = proxy.on(faults.WRITES, faults.IPAM, die, skip=survived, times=1)
+            held.extend(plant(lab, build, survived + 1))
+            eventually(lambda rule=rule: is_in_order(lab, held) or rule.hits, "the writes")
+            if not rule.hits:
+                break
+            running[-1].wait()
+            running.append(start())
+            eventually(lambda: is_in_order(lab, held), f"the rest after write {survived + 1}")
+    finally:
+        kill(running[-1])
+    assert survived == len(running) - 1 >= 1
 
 
 @pytest.mark.parametrize("build", FAULTS)
-def test_the_process_dies_after_each_write_and_the_next_one_finishes(lab, proxy, start, build):
-    lab.plant(World())
+def test_the_engine_dies_after_each_write_and_the_next_one_finishes(lab, proxy, build):
+    spec = REPAIRING | {"dryRun": False}
+    dies_after_each_write(lab, proxy, build, lambda: InProcess(lab, proxy, spec))
+
+
+def test_the_process_is_killed_after_each_write_and_the_next_one_finishes(lab, proxy, start):
     lab.configure(**REPAIRING, dryRun=False)
-    running, held = [start()], [LIVE]
-    die = faults.after(lambda: kill(running[-1].process))
-    # Each round dies one write later, until there is no such write.
-    for survived in itertools.count():
-        rule = proxy.on(faults.WRITES, faults.IPAM, die, skip=survived, times=1)
-        held.extend(plant(lab, build, survived + 1))
-        eventually(lambda rule=rule: is_in_order(lab, held) or rule.hits, "the writes")
-        if not rule.hits:
-            break
-        running[-1].process.wait()
-        running.append(start())
-        eventually(lambda: is_in_order(lab, held), f"the rest after write {survived + 1}")
-    assert survived == len(running) - 1 >= 1
+    dies_after_each_write(lab, proxy, deleted_node, lambda: start().process)
 
 
 @pytest.mark.parametrize("loss", [faults.lose_reply, faults.drop_connection])

@@ -1,5 +1,7 @@
 """Many things at once."""
 
+import pytest
+
 from tests.lab.processes import eventually
 from tests.lab.product import QUICK
 from tests.lab.soak import soak
@@ -11,6 +13,7 @@ def events(lab, reason):
     return [event for event in lab.api.list("Event") if event["reason"] == reason]
 
 
+@pytest.mark.long
 def test_250_nodes_with_3000_pods_vanish(lab, start):
     state, doomed = World(), []
     for third in range(1, 251):
@@ -54,6 +57,7 @@ def test_a_mass_accusation_of_living_pods_opens_the_breaker(lab, start):
     controller.wait_for("ipamgc_breaker_open", 0)
 
 
+@pytest.mark.long
 def test_a_short_soak(lab):
     truth = soak(lab, lifecycles=300, seed=7)
     assert truth.violations == []

@@ -154,6 +154,8 @@ def test_an_object_that_will_not_decode_is_a_doubt_and_holds_up_nothing(lab, sta
     assert len([line for line in controller.logged() if line.get("name") == "shop/odd"]) == 1
 
 
+@pytest.mark.lab
+@pytest.mark.long
 def test_an_api_server_restart_and_an_etcd_restore():
     with Lab() as lab:
         lab.plant(two_pods())

@@ -10,6 +10,7 @@ from tests.e2e.test_real_calico import calicoctl_check, small_cluster
 from tests.lab import calico, cases, crds, world
 from tests.lab import proxy as faults
 from tests.lab.checker import Ipam
+from tests.lab.cluster import DATASTORES
 from tests.lab.cni import Cni, Kubelet
 from tests.lab.processes import eventually, kill
 from tests.lab.product import QUICK, ipamgc
@@ -174,6 +175,31 @@ def test_the_cni_acts_just_before_each_write(lab, proxy, start, build, meanwhile
             break
     assert len(acted) >= 2
     assert not {line["ip"] for line in controller.logged("released address")} & set(held)
+
+
+@pytest.mark.parametrize("when", [faults.before, faults.after])
+@pytest.mark.parametrize("schema", DATASTORES)
+def test_a_del_while_the_block_is_there_and_its_handles_are_not_leaves_nothing(
+    lab, proxy, start, when
+):
+    state = World()
+    state.block("10.0.1.0/26", "n1")
+    for last in range(1, 7):
+        state.running(f"shop/p{last}", f"10.0.1.{last}")
+    lab.plant([*World(), *without_ipam(state)])
+    handles = []
+
+    def delete():
+        handles.extend(lab.api.names("IPAMHandle"))
+        Kubelet(lab.api, Cni(lab.api)).stop("shop/p1", "n1", world.sandbox("shop/p1"))
+
+    proxy.on("create", "ipamblocks", when(delete), times=1)
+    lab.configure(**REPAIRING, dryRun=False)
+    controller, held = start(), [LIVE, *(f"10.0.1.{last}" for last in range(2, 7))]
+    eventually(lambda: is_in_order(lab, held), "the repair")
+    assert (handles, len(lab.api.names("IPAMHandle"))) == ([world.pod_handle("shop/web")], 6)
+    (line,) = eventually(lambda: controller.logged("released address"))
+    assert line["ip"] == "10.0.1.1"
 
 
 def test_each_block_is_written_once(lab, proxy, repair):

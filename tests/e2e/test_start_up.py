@@ -17,7 +17,7 @@ from tests.support import LEAK, LIVE, leaky_world, settles
 
 
 def refusal(lab, kubeconfig, *flags):
-    with Controller(lab.folder, kubeconfig, *flags) as controller:
+    with Controller(lab.folder, kubeconfig, *flags, forked=True) as controller:
         assert controller.process.wait(60) == 2
     (line,) = controller.logged()
     return line["event"]
@@ -146,6 +146,7 @@ def test_a_value_that_only_we_can_refuse_is_named_and_stops_writes(lab, proxy, s
     eventually(lambda: lab.status()["observedGeneration"] == generation)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_works_installed_outside_the_checkout(lab, start, tmp_path, source):
     def run(*command, **options):

@@ -3,7 +3,12 @@
 python -m tests.lab.altered NAME[,NAME...] ARGUMENT...
 """
 
+# ruff: noqa: E402
 import sys
+
+from ipamgc import footprint
+
+footprint.apply()
 
 from ipamgc.cache.fresh import FreshView
 from ipamgc.cache.mirror import Mirror

@@ -7,6 +7,8 @@ import subprocess
 import time
 from pathlib import Path
 
+from tests.lab.forks import Fork
+
 ROOT = Path(__file__).parents[2]
 
 _children = []
@@ -49,6 +51,11 @@ def spawn(command, log, **options):
     return child
 
 
+def fork(command, log, **options):
+    _children.append(child := Fork([str(word) for word in command], log, **options))
+    return child
+
+
 def kill(child):
     child.kill()
     child.wait()
@@ -60,7 +67,7 @@ def _kill_children():
         kill(child)
 
 
-def eventually(check, what="", timeout=60, interval=0.2):
+def eventually(check, what="", timeout=60, interval=0.1):
     """The first true result of `check`."""
     deadline = time.monotonic() + timeout
     while not (result := check()):

@@ -10,7 +10,7 @@ from pathlib import Path
 import urllib3
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.lab.processes import ROOT, eventually, free_port, kill, spawn
+from tests.lab.processes import ROOT, eventually, fork, free_port, kill, spawn
 
 IPAMGC = (sys.executable, "-m", "ipamgc")
 QUICK = {
@@ -57,12 +57,21 @@ def altered(*names):
 
 class Controller:
     def __init__(
-        self, folder, kubeconfig, *flags, program=IPAMGC, env=None, command=("run",), cwd=ROOT
+        self,
+        folder,
+        kubeconfig,
+        *flags,
+        program=IPAMGC,
+        env=None,
+        command=("run",),
+        cwd=ROOT,
+        forked=False,
     ):
+        """A `forked` one starts sooner, and shows nothing true of its memory or its imports."""
         self.port, self.debug_port = free_port(), free_port()
         self.log = folder / f"ipamgc-{self.port}.log"
         listen = [f"--listen=127.0.0.1:{self.port}", f"--debug-listen=127.0.0.1:{self.debug_port}"]
-        self.process = spawn(
+        self.process = (fork if forked else spawn)(
             [*program, *command, *listen, *flags],
             self.log,
             env=environment(KUBECONFIG=kubeconfig, **env or {}),

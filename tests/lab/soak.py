@@ -164,7 +164,9 @@ def soak(lab, *, lifecycles, seed, program=IPAMGC, real_share=0.0, progress=lamb
                 truth.count("controller kills")
                 kill(controllers[-1].process)
             controllers.append(
-                Controller(lab.folder, proxy.kubeconfig, "--no-leader-elect", program=program)
+                Controller(
+                    lab.folder, proxy.kubeconfig, "--no-leader-elect", program=program, forked=True
+                )
             )
 
         try:

@@ -72,6 +72,20 @@ def test_series_say_what_is_there_and_vanish_with_their_pool_or_node(lab, start)
     assert controller.metric("ipam_blocks", ippool="no_ippool") == 1
 
 
+def test_a_pool_that_is_being_deleted_serves_no_pods(lab, start):
+    state = world.World()
+    state.pool("old", "10.1.0.0/16")["metadata"]["finalizers"] = ["example.com/keep"]
+    lab.plant(state)
+    controller = start()
+    controller.wait_for("ipamgc_pool_serves_pods", 2)
+    assert controller.metric("ipamgc_pool_fallback_addresses", pool="pool") == 65536
+    lab.api.delete("IPPool", "old")
+    controller.wait_for("ipamgc_pool_serves_pods", 1)
+    serving = {s.labels["pool"]: s.value for s in controller.samples("ipamgc_pool_serves_pods")}
+    assert serving == {"pool": 1, "old": 0}
+    assert controller.metric("ipamgc_pool_fallback_addresses", pool="pool") == 0
+
+
 def test_text_from_the_cluster_stays_text_in_logs_labels_and_events(lab, start):
     state, name = leaky_world(), 'x"\x1b[31m}{\\\nfake 1'
     state.booked("shop/odd", "10.0.0.2", name)
@@ -131,7 +145,9 @@ def test_the_heap_profile_explains_the_whole_process_over_a_socket(lab, start):
 
     lab.plant(leaky_world())
     lab.configure(**QUICK)
-    controller = start(f"--debug-listen=unix:{lab.folder}/debug.sock", kubeconfig=lab.kubeconfig)
+    controller = start(
+        f"--debug-listen=unix:{lab.folder}/debug.sock", kubeconfig=lab.kubeconfig, forked=False
+    )
     found = re.findall(r"\n(\d+) bytes\n +(.+)", ask("/debug/pprof/heap?debug=1"))
     parts, stats = {name: int(size) for size, name in found}, json.loads(ask("/debug/memstats"))
     assert sum(parts.values()) == pytest.approx(stats["rssBytes"], rel=0.03)
@@ -182,7 +198,7 @@ async def test_the_breakdown_is_logged_once_near_the_limit(monkeypatch):
 
 def test_heap_tracing_from_the_start_shows_the_cache_being_built(lab, start):
     lab.plant(leaky_world())
-    controller = start("--trace-heap")
+    controller = start("--trace-heap", forked=False)
     assert b"PlainTable._insert" in controller.get("/debug/pprof/heap?seconds=0&debug=1").data
     assert controller.get("/debug/memstats").json()["heapTracing"] is True
 
