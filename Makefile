@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo lab test lint soak simulate bench dist dist-test image-test node-test manifests pins
+.PHONY: demo lab quick test lint soak simulate bench dist dist-test image-test node-test manifests pins
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv --clear .venv
@@ -20,6 +20,11 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Every test that needs no control plane.
+quick: lint
+	$(BIN)/python -m compileall -q ipamgc tests
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m 'not lab' $(ARGS)
 
 # The tests mostly wait, so there are more workers than cores. Each has its own control plane.
 test: lint
