@@ -11,11 +11,15 @@ from ipamgc.core.model import Affinity, Block, Handle, Namespace, Node, ObjectKi
 
 # Past this, tracking each change costs more than one full scan.
 _MOST_DIRTY = 20_000
+# Calico's blocks have from 1 to 4,096 addresses.
+_BLOCK_MASKS = [(1 << bits) - 1 for bits in range(13)]
 
 
 @dataclass
 class Dirty:
     everything: bool = False
+    # Whether an address in no block is a fault depends on which network its node is on.
+    missing_blocks: bool = False
     nodes: set[str] = field(default_factory=set)
     blocks: set[str] = field(default_factory=set)
     handles: set[str] = field(default_factory=set)
@@ -91,8 +95,14 @@ class Changes:
             if blocks := cache.blocks_at(address):
                 names.update(blocks)
             elif address in primary or cache.pools().covering(Span(address, address)):
-                names.add(missing_block_at(cache, address))
+                names |= self._lost_blocks_at(address)
         return names
+
+    def _lost_blocks_at(self, address: Address) -> set[str]:
+        """The block that would be made for it, and those of any size that an affinity claims."""
+        spans = (Span(address & ~mask, address | mask) for mask in _BLOCK_MASKS)
+        claimed = filter(self.cache.affinities_of, (block_name(span.cidr) for span in spans))
+        return {missing_block_at(self.cache, address), *claimed}
 
     def _pod(self, old: Pod | None, new: Pod | None) -> None:
         if self._loading:
@@ -113,6 +123,8 @@ class Changes:
         assert node
         self._dirty.nodes.add(node.name)
         self._dirty.blocks |= self._claimed_blocks(old, new)
+        networks = {each and (each.runs_calico, each.other_network) for each in (old, new)}
+        self._dirty.missing_blocks |= len(networks) > 1
         if old is None or new is None:
             self._observer.node_changed(node.name, new is not None)
         self._done()
@@ -139,9 +151,7 @@ class Changes:
         if not self._loading and (reshaped or len(versions) == 1):
             # Its addresses were, or now are, those of a missing block, maybe of another size.
             for span in filter(None, (block.span for block in versions)):
-                dirty.blocks.update(
-                    missing_block_at(self.cache, a) for a in self.cache.claims(span)
-                )
+                dirty.blocks.update(*map(self._lost_blocks_at, self.cache.claims(span)))
         # An invalid block shields its neighbours and every handle that names it.
         if (reshaped or len(versions) == 1) and any(
             self.cache.with_overlap(block).problem for block in versions

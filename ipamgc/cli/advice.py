@@ -244,10 +244,8 @@ class Advisor:
             )
         texts, commands, changes = [], [], list[Change]()
         for claim in (claim for claim in held if claim != stays):
-            node, pod = (
-                cache.node(claim.node),
-                cache.pod(claim.pod) if claim.pod else self._snapshot.calico_nodes.get(claim.node),
-            )
+            node = cache.node(claim.node)
+            pod = cache.pod(claim.pod) if claim.pod else self._snapshot.calico_nodes.get(claim.node)
             texts.append(f"pod {claim.pod}" if claim.pod else f"calico-node on node {claim.node}")
             if (
                 node
@@ -273,10 +271,8 @@ class Advisor:
         return restartable and not self._snapshot.allocator.for_pod(pod).reason
 
     def _lift_refusal(self, refusal: Finding) -> Cure:
-        pod, node = (
-            self._cache.pod(refusal.pod) if refusal.pod else None,
-            self._cache.node(refusal.node),
-        )
+        pod = self._cache.pod(refusal.pod) if refusal.pod else None
+        node = self._cache.node(refusal.node)
         if node is None:
             return Cure()
 

@@ -163,23 +163,19 @@ def run(
 
 def _report(snapshot: Snapshot, advisor: Advisor, most: int, *, listed: bool) -> Report:
     """`most` is for nodes, and for sources of each sort. Without `listed` it has no findings."""
-    cache, uses, findings, connection = (
-        snapshot.cache,
-        snapshot.surveyor.uses,
-        snapshot.findings,
-        snapshot.connection,
-    )
+    cache = snapshot.cache
+    uses = snapshot.surveyor.uses
+    findings = snapshot.findings
+    connection = snapshot.connection
     for pool in cache.pools():
         if pool.span == Span(IPV6, LAST_ADDRESS):
             raise SetupError(
                 f"IPPool {pool.name} has the CIDR {pool.cidr}, which is every IPv6 address and "
                 "which Calico's own validation refuses: give the pool a real range, or delete it"
             )
-    summary, settings, outcomes = (
-        Summary.of(uses, findings),
-        cache.ipam_config,
-        snapshot.status.dry_run_outcomes,
-    )
+    summary = Summary.of(uses, findings)
+    settings = cache.ipam_config
+    outcomes = snapshot.status.dry_run_outcomes
     kept = sum((use.kept for use in uses), Counter[str]())
     kept[IN_USE.reason] = summary.in_use - kept.total()
     enabled = [pool.span for pool in cache.pools() if pool.span and not pool.retired]
@@ -498,10 +494,8 @@ def _show_contexts(reports: Sequence[Report | Failure]) -> None:
         if isinstance(report, Failure):
             rows.append((name, "not-checked", "-", "-", "-"))
         else:
-            summary, cause = (
-                report.summary,
-                "in-doubt" if report.diagnosis.doubt else report.diagnosis.cause,
-            )
+            summary = report.summary
+            cause = "in-doubt" if report.diagnosis.doubt else report.diagnosis.cause
             rows.append(
                 (
                     name,

@@ -241,10 +241,8 @@ class RepairPlan(Plan):
         for _, in_block in groupby(faults, lambda finding: finding.name):
             repairer = snapshot.repairer(options)
             for finding in self._chosen(list(in_block)):
-                fate, address = (
-                    disposition(finding, self.policy, refusal=repairer.refusal(finding)),
-                    finding.address,
-                )
+                fate = disposition(finding, self.policy, refusal=repairer.refusal(finding))
+                address = finding.address
                 if self.policy.scope.why_kept(finding):
                     self.kept.findings.append(finding)
                 elif fate.obstacle is None:

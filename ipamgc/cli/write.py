@@ -223,10 +223,8 @@ async def _leave_event(client: Client, reason: str, what: str) -> None:
         if body := await read_config(client):
             subject["uid"] = body["metadata"]["uid"]
     # Before Kubernetes 1.28, only the kubeconfig has a name for the user.
-    user, review = (
-        client.connection.user,
-        {"apiVersion": _WHO_AM_I.api_version, "kind": _WHO_AM_I.kind},
-    )
+    user = client.connection.user
+    review = {"apiVersion": _WHO_AM_I.api_version, "kind": _WHO_AM_I.kind}
     with suppress(RequestError, KeyError):
         answer = await client.json("create", _WHO_AM_I.collection(), body=review)
         user = answer["status"]["userInfo"]["username"]
@@ -250,10 +248,8 @@ def _show_result(plan: Plan, result: Result, words: Words) -> None:
             screen.say(f"Failed: {failure}", "red")
         screen.more(len(result.failures) - _SHOWN, "-o json lists them")
         if held:
-            nodes, why = (
-                named("node", sorted({f.heard_from for f in result.held})),
-                result.held[0].detail,
-            )
+            nodes = named("node", sorted({f.heard_from for f in result.held}))
+            why = result.held[0].detail
             screen.say(
                 f"Holding {counted(len(held), 'address')} on {nodes}, not heard from: {why}.",
                 "yellow",

@@ -3,7 +3,6 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from operator import attrgetter
 from typing import NamedTuple
 
 from ipamgc.core import sources
@@ -39,7 +38,7 @@ class Relief(NamedTuple):
         if self.waiting:
             gains.append(f"lets {self.starts:,} of {counted(self.waiting, 'waiting pod')} start")
         released = f"Releasing {counted(self.addresses, 'address')}"
-        return f"{released} {', and '.join(gains) or 'makes them free for new pods'}."
+        return f"{released} {', and '.join(gains) or 'makes room for new pods'}."
 
 
 def diagnose(
@@ -57,9 +56,8 @@ def diagnose(
         or facts.the_rest()
     )
     if found:
-        return Diagnosis(
-            found.cause, " ".join([found.text, *(f"Besides, {d}." for d in doubts[:1])])
-        )
+        besides = f" Besides, {doubts[0]}." if doubts else ""
+        return Diagnosis(found.cause, found.text + besides)
     if doubts:
         return Diagnosis("healthy", f"No findings, but {', and '.join(doubts)}.", doubt=True)
     allocated = counted(sum(use.allocated for use in uses), "allocation")
@@ -177,9 +175,7 @@ class _Facts:
         if all(use.is_mostly_reserved for use in uses):
             return None
         if not unproven.total():
-            return Diagnosis(
-                "capacity", f"Real capacity: {full}, and nothing in it is leaked.{more}"
-            )
+            return Diagnosis("capacity", f"Real capacity: {full}, and nothing is leaked.{more}")
         allocated, (reason, _) = sum(use.allocated for use in uses), unproven.most_common(1)[0]
         kept = f"{unproven.total():,} of {allocated:,} addresses are kept with no sign of use"
         if unproven.total() * 2 < allocated:
@@ -204,8 +200,8 @@ class _Facts:
                 detail = Counter(finding.detail for finding in found).most_common(1)[0][0]
                 same = [finding for finding in found if finding.detail == detail]
                 others = f" And {len(found) - len(same):,} more." * (len(same) < len(found))
-                clause = ", ".join(filter(None, (subjects(same), detail and f"where {detail}")))
-                return Diagnosis(headline[0], f"{headline[1]}: {clause}.{others}{self._also}")
+                cause, opening = headline
+                return Diagnosis(cause, f"{opening}: {_with_subject(same)}.{others}{self._also}")
         return None
 
     def pressure(self) -> Diagnosis | None:
@@ -231,10 +227,8 @@ class _Facts:
             nodes = named("node", sorted({finding.heard_from for finding in held}))
             holds = f" Held: {counted(len(held), 'address')} on {nodes}, not heard from."
         if self._leaks:
-            leaked, allocated = (
-                counted(len(self._leaks), "leaked address"),
-                sum(u.allocated for u in self._uses),
-            )
+            leaked = counted(len(self._leaks), "leaked address")
+            allocated = sum(u.allocated for u in self._uses)
             return Diagnosis("leaks", f"Leaks: {leaked} among {allocated:,} allocated.{holds}")
         if kinds := [kind for kind in REPORTED if self._of[kind]]:
             others = counted(sum(len(self._of[kind]) for kind in kinds), "other finding")
@@ -244,21 +238,17 @@ class _Facts:
         return None
 
 
-def subjects(findings: Sequence[Finding]) -> str:
-    """Whom they are about: "pod a/b on node n1", "3 pods on nodes n1, n2" or "pool p"."""
-    pods, nodes, pools = (
-        sorted({*map(attrgetter(part), findings)} - {""}) for part in ("pod", "node", "pool")
-    )
+def _with_subject(same: Sequence[Finding]) -> str:
+    """Their common detail, after whom it is about, unless it says that itself."""
+    pods, nodes = sorted({f.pod for f in same} - {""}), sorted({f.node for f in same})
     if pods:
-        return (
-            f"{named('pod', pods) if len(pods) == 1 else counted(len(pods), 'pod')} on "
-            f"{named('node', nodes)}"
-        )
-    if findings[0].kind is Kind.SERVICE_PENDING:
-        return named("Service", [finding.name for finding in findings])
-    return (
-        named("node", nodes) if findings[0].kind is Kind.NO_TUNNEL_ADDRESS else named("pool", pools)
-    )
+        who = f"pod {pods[0]}" if len(pods) == 1 else counted(len(pods), "pod")
+        subject = f"{who} on {named('node', nodes)}"
+    elif same[0].kind is Kind.SERVICE_PENDING:
+        subject = named("Service", [finding.name for finding in same])
+    else:
+        return same[0].detail
+    return f"{subject}, where {same[0].detail}" if same[0].detail else subject
 
 
 def _pool_that_would_do(uses: Sequence[PoolUse], waiting: Sequence[Finding]) -> str:

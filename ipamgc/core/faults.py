@@ -83,9 +83,8 @@ def missing_block_faults(view: View, name: str) -> Iterator[Finding]:
         if block_name_at(pool, address) != name or {*view.index.blocks_overlapping(place)} - {name}:
             continue
         # A pool that gives no addresses may only exempt another network from NAT.
-        if pool and (
-            pool.gives_unasked or any(_came_from_calico(view, c, address) for c in claims)
-        ):
+        from_calico = any(_came_from_calico(view, claim, address) for claim in claims)
+        if pool and (pool.gives_unasked or from_calico):
             faults = _claim_faults(view, address, claims, None, unbooked="no-block")
         else:
             faults = _outside_faults(view, address, claims, in_pool=pool is not None)
@@ -182,9 +181,8 @@ def _claim_faults(
         return
     if allocation and allocation.owner is Owner.VM:
         # Both pods of a live migration hold the VM's address, on two nodes.
-        migration = {claim.pod for claim in held} <= {allocation.pod, allocation.alternate_pod} - {
-            ""
-        }
+        pair = {allocation.pod, allocation.alternate_pod} - {""}
+        migration = pair.issuperset(claim.pod for claim in held)
         if not migration and (len(held) > 1 or not _may_be_launcher(held[0].pod, allocation.vm)):
             yield _duplicate(held, allocation)
         return
@@ -207,9 +205,8 @@ def _claim_faults(
 def _may_be_launcher(pod: str, vm: str) -> bool:
     """A VM's next pod has the address a moment before the allocation names it."""
     namespace, _, name = vm.partition("/")
-    return (
-        pod.startswith(f"{namespace}/virt-launcher-{name[:40]}") if vm else "/virt-launcher-" in pod
-    )
+    launcher = f"{namespace}/virt-launcher-{name[:40]}"
+    return pod.startswith(launcher) if vm else "/virt-launcher-" in pod
 
 
 def _needs_booking(view: View, claim: Claim, address: Address) -> bool:
@@ -235,10 +232,9 @@ def _is_booked_to_another(
 
 def booked_holder(held: list[Claim], allocation: Allocation | None) -> Claim | None:
     """Of an address's holders, the one that IPAM names."""
-    named = [c for c in held if allocation and c.pod == allocation.pod != ""]
-    return next((claim for claim in held if is_booked_to(claim, allocation)), None) or next(
-        iter(named), None
-    )
+    exact = [claim for claim in held if is_booked_to(claim, allocation)]
+    named = [claim for claim in held if allocation and claim.pod == allocation.pod != ""]
+    return next(iter(exact + named), None)
 
 
 def _duplicate(held: list[Claim], allocation: Allocation | None) -> _Fault:
@@ -263,9 +259,8 @@ def _misfits(view: View, block: Block, pool: Pool | None) -> Iterator[_Fault]:
     """How a block is malformed, or does not fit the pools."""
     span, host = block.span, Claim("", block.host)
     if block.problem or span is None:
-        yield _Fault(
-            Kind.INVALID_BLOCK, "overlap" if block.overlaps else "malformed", host, block.problem
-        )
+        reason = "overlap" if block.overlaps else "malformed"
+        yield _Fault(Kind.INVALID_BLOCK, reason, host, block.problem)
     if block.problem or block.deleted or span is None:
         return
     if pool is None:
@@ -277,13 +272,8 @@ def _misfits(view: View, block: Block, pool: Pool | None) -> Iterator[_Fault]:
             if allocation.owner not in (Owner.WINDOWS, Owner.COOLDOWN)
         )
         if outside and knows_every_pool(view):
-            yield _Fault(
-                Kind.POOL_MISSING, "no-pool", host, f"{outside:,} allocated outside every pool"
-            )
+            detail = f"{outside:,} allocated outside every pool"
+            yield _Fault(Kind.POOL_MISSING, "no-pool", host, detail)
     if pool and pool.addresses_per_block != span.size:
-        yield _Fault(
-            Kind.BLOCK_SIZE_MISMATCH,
-            "other-size",
-            host,
-            f"pool {pool.name} makes /{pool.block_size}",
-        )
+        detail = f"pool {pool.name} makes /{pool.block_size}"
+        yield _Fault(Kind.BLOCK_SIZE_MISMATCH, "other-size", host, detail)

@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 
-from ipamgc.core.addresses import Address, block_name, span_of_cidr
+from ipamgc.core.addresses import Address, Span, block_name, span_of_cidr
 from ipamgc.core.catalogue import Kind
 from ipamgc.core.findings import Finding
 from ipamgc.core.model import Block, Owner, Pool
@@ -151,7 +151,9 @@ def stale_affinity(judge: Judge, name: str) -> Finding | None:
     block = judge.block(block_name(affinity.cidr))
     reason = why_affinity_is_stale(affinity.node, block)
     span = span_of_cidr(affinity.cidr)
-    if block is None and span and judge.view.claims(span) and judge.view.node(affinity.node):
+    claimed = judge.view.claims(span) if span and block is None else {}
+    homeless = any(not judge.view.index.blocks_overlapping(Span(a, a)) for a in claimed)
+    if homeless and judge.view.node(affinity.node):
         reason = ""  # Its block is lost, and it is the record of whose that was.
     if affinity.deleted and not (block and block.problem):
         reason = TOMBSTONE

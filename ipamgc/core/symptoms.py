@@ -42,10 +42,7 @@ _CAUSES = (
         "host-local's own range is full",
     ),
     (
-        (
-            r"Assigned \d+ out of|No IPs available|no configured Calico pools|already assigned in"
-            r" block"
-        ),
+        r"Assigned \d+ out of|No IPs available|no configured Calico pools|already assigned in",
         "plugin-refuses",
         "Calico's plugin says that it has no address to give",
     ),
@@ -141,9 +138,8 @@ class Symptoms:
                 self.events[pod] = max(event, self.events.get(pod, event), key=lambda e: e.seen_at)
             case Service(spec=spec, status=status) as service:
                 served = ((status or {}).get("loadBalancer") or {}).get("ingress")
-                self.pending_services += (
-                    [service] if spec.type == "LoadBalancer" and not served else []
-                )
+                if spec.type == "LoadBalancer" and not served:
+                    self.pending_services.append(service)
                 if service.metadata.name == "kubernetes" and span_of_cidr(spec.clusterIP):
                     self.service_cidrs.add(spec.clusterIP)
             case _SpecOnly(spec=ranges) if body["kind"] == "ServiceCIDR":
@@ -199,9 +195,8 @@ def _cause(view: View, message: str) -> tuple[str, str]:
     for pattern, reason, words in _CAUSES:
         if found := re.search(pattern, message):
             name = next(filter(None, found.groups()), "")
-            return reason, words.format(
-                _named_pool(view, name) if reason == "cni-file-pool" else name
-            )
+            name = _named_pool(view, name) if reason == "cni-file-pool" else name
+            return reason, words.format(name)
     return "other", "the sandbox fails"
 
 
@@ -215,44 +210,30 @@ def _named_pool(view: View, text: str) -> str:
 
 def pending_services(symptoms: Symptoms, uses: Sequence[PoolUse], now: float) -> Iterator[Finding]:
     """Those that are Calico's to serve: they ask for it, or it has a pool for all of them."""
-    pools = {
-        u.pool: u.free
-        for u in uses
-        if u.pool and u.enabled and "LoadBalancer" in u.pool.allowed_uses
-    }
+    free = {use.pool: use.free for use in uses if use.pool and use.enabled}
+    pools = [pool for pool in free if "LoadBalancer" in pool.allowed_uses]
     controllers = symptoms.controllers
     settings = (controllers or {}).get("loadBalancer")
-    serves_all = (
-        any(not pool.manual for pool in pools)
-        and (settings or {}).get("assignIPs") != "RequestedServicesOnly"
-    )
+    on_request = (settings or {}).get("assignIPs") == "RequestedServicesOnly"
+    serves_all = not on_request and any(not pool.manual for pool in pools)
     for service in symptoms.pending_services:
         meta, spec = service.metadata, service.spec
         asked = "".join(msgspec.structs.astuple(meta.annotations or _ServiceAnnotations()))
-        ours = spec.loadBalancerClass == "calico" or (
-            not spec.loadBalancerClass and (asked or serves_all)
-        )
+        ours = spec.loadBalancerClass == "calico" if spec.loadBalancerClass else asked or serves_all
         if not ours or now - (parse_rfc3339(meta.creationTimestamp or "") or 0) <= PATIENCE_SECONDS:
             continue
         families = spec.ipFamilies or ["IPv4"]
-        usable = [
-            p
-            for p in pools
-            if p.span and f"IPv{p.span.family}" in families and (asked or not p.manual)
-        ]
+        of_family = [pool for pool in pools if pool.span and f"IPv{pool.span.family}" in families]
+        usable = [pool for pool in of_family if asked or not pool.manual]
         if controllers is not None and settings is None:
             reason, why = "controller-off", "the KubeControllersConfiguration has no loadBalancer"
         elif not usable:
             reason, why = "no-pool", f"no enabled {' or '.join(families)} pool is there for it"
-        elif not any(map(pools.get, usable)):
-            reason, why = (
-                "no-free-address",
-                f"nothing is free in {named('pool', [p.name for p in usable])}",
-            )
+        elif not any(map(free.get, usable)):
+            reason = "no-free-address"
+            why = f"nothing is free in {named('pool', [p.name for p in usable])}"
         else:
-            reason, why = (
-                "not-assigned",
-                f"it asks for {shortened(asked)}" if asked else "its pool has room",
-            )
+            reason = "not-assigned"
+            why = f"it asks for {shortened(asked)}" if asked else "its pool has room"
         name = f"{meta.namespace}/{meta.name}"
         yield Finding(kind=Kind.SERVICE_PENDING, reason=reason, name=name, detail=why)

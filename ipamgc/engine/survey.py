@@ -121,7 +121,8 @@ class Surveyor:
             blocks.update(block_name(a.cidr) for a in cache.affinities())
             blocks.update(area.block for area in self.ledger.areas if area.block)
             handles.update(area.handle for area in self.ledger.areas if area.handle)
-            for name in () if cache.other_ipam else missing_blocks(cache):
+        if (dirty.everything or dirty.missing_blocks) and not cache.other_ipam:
+            for name in missing_blocks(cache):
                 blocks.add(name)
                 await time_slice.yield_if_spent()
         # A verdict can rest on the node's other blocks, so a node is judged as a whole.

@@ -29,6 +29,17 @@ def with_a_handle_left():
     return world
 
 
+def with_a_block_left():
+    """Every pod is in its Node's range, and one node's addresses were once copied to a block."""
+    world = blockless(3, "10.0.5.0/24")
+    world.node("n2")["spec"] = {"podCIDR": "10.0.6.0/24"}
+    world.node("n3")["spec"] = {"podCIDR": "10.0.7.0/24"}
+    world.pod("a/far", "n2", ["10.0.6.1"], annotations=cni_annotations(["10.0.6.1"], "x"))
+    world.block("10.0.7.0/26", "n3")
+    world.running("a/copied", "10.0.7.1", "n3")
+    return world
+
+
 @pytest.mark.parametrize(
     ("world", "problem"),
     [
@@ -38,6 +49,7 @@ def with_a_handle_left():
         (blockless(3, "10.0.5.0/24"), usability.HOST_LOCAL),
         (blockless(1), usability.HOST_LOCAL),
         (blockless(0), usability.HOST_LOCAL),
+        (with_a_block_left(), usability.HOST_LOCAL),
         (canal(), usability.CANAL),
     ],
 )

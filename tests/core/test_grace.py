@@ -1,3 +1,4 @@
+import dataclasses
 import random
 
 import pytest
@@ -5,9 +6,11 @@ from msgspec.structs import replace
 
 from ipamgc.config import parse_spec
 from ipamgc.core.catalogue import Kind
-from ipamgc.core.disposition import NEVER, Breaker, Ledger, Policy
+from ipamgc.core.disposition import NEVER, Breaker, Obstacle, WritePolicy, disposition
 from ipamgc.core.findings import Finding
+from ipamgc.core.ledger import Area, Ledger
 
+AREA = Area("b")
 SHORT = {"leakGracePeriod": "1s", "deletedNodeGracePeriod": "1s", "orphanGracePeriod": "1s"}
 UNSAFE = {**SHORT, "unsafeShortGrace": True}
 
@@ -19,7 +22,10 @@ def finding(reason="pod-gone", kind=Kind.LEAKED_ADDRESS, **fields):
 
 def due(ledger, now=0, wall=0, cooldown=0, **spec):
     (entry,) = ledger
-    return ledger.due_at(entry, parse_spec(spec).policy(cooldown=cooldown), now=now, wall=wall)
+    policy = dataclasses.replace(
+        parse_spec(spec).policy, cooldown=cooldown, clock_origin=wall - now
+    )
+    return ledger.disposition(entry, policy, now).due_at
 
 
 @pytest.mark.parametrize(
@@ -57,13 +63,13 @@ def due(ledger, now=0, wall=0, cooldown=0, **spec):
         (finding(), {"pools": ["p", "q"]}, 900),
         (finding(), {"pools": ["q"]}, NEVER),
         (finding(pool=""), {"pools": ["p"]}, NEVER),
-        (finding("unused", Kind.ORPHAN_HANDLE, pool="p,q"), {"pools": ["p"]}, NEVER),
+        (finding("unused", Kind.ORPHAN_HANDLE, pools=("p", "q")), {"pools": ["p"]}, NEVER),
         (finding("malformed", Kind.INVALID_BLOCK), UNSAFE, NEVER),
     ],
 )
 def test_how_long_garbage_waits(found, spec, seconds):
     ledger = Ledger()
-    ledger.record("area", [found], now=0)
+    ledger.record(AREA, [found], now=0)
     assert due(ledger, **spec) == seconds
 
 
@@ -75,36 +81,37 @@ def test_how_long_garbage_waits(found, spec, seconds):
         ([], finding(), 1100),
         ([finding()], finding(version=2), 1100),
         ([finding()], finding(handle="other"), 1100),
+        ([finding()], finding(node_epoch=2), 1100),
     ],
 )
 def test_a_break_or_a_new_handle_or_sequence_number_restarts_the_clock(between, then, seconds):
     ledger = Ledger()
     for now, found in ((0, [finding()]), (100, between), (200, [then])):
-        ledger.record("area", found, now)
+        ledger.record(AREA, found, now)
     assert due(ledger) == seconds
 
 
 def test_the_deleted_node_clock_runs_from_the_later_of_the_two_deletions():
     ledger = Ledger()
-    ledger.node_went("n1", 0)
-    ledger.record("area", [finding(node_gone=True)], now=500)
+    ledger.node_gone_since["n1"] = 0
+    ledger.record(AREA, [finding(node_gone=True)], now=500)
     assert due(ledger) == 560
-    ledger.forget_node("n1")
-    ledger.record("area", [finding(node_gone=True)], now=600)
+    del ledger.node_gone_since["n1"]
+    ledger.record(AREA, [finding(node_gone=True)], now=600)
     assert due(ledger) == 660
 
 
 def test_the_wait_starts_again_when_a_deleted_nodes_finished_pod_is_deleted_too():
     ledger = Ledger()
-    ledger.record("area", [finding("pod-finished", node_gone=True)], now=0)
-    ledger.record("area", [finding("pod-gone", node_gone=True)], now=50)
+    ledger.record(AREA, [finding("pod-finished", node_gone=True)], now=0)
+    ledger.record(AREA, [finding("pod-gone", node_gone=True)], now=50)
     assert due(ledger) == 110
 
 
 def test_a_deleted_nodes_block_goes_as_soon_as_its_last_address_has():
     ledger = Ledger()
-    ledger.node_went("n1", 0)
-    ledger.record("area", [finding("node-gone", Kind.EMPTY_BLOCK, node_gone=True)], now=500)
+    ledger.node_gone_since["n1"] = 0
+    ledger.record(AREA, [finding("node-gone", Kind.EMPTY_BLOCK, node_gone=True)], now=500)
     assert due(ledger) == 500
 
 
@@ -131,9 +138,9 @@ def test_no_wait_is_ever_shortened_by_another(found, governing):
     chance = random.Random(found.reason)
     for _ in range(300):
         waits = {name: 10 ** chance.uniform(-1, 5) for name in ("leak", "deleted_node", "orphan")}
-        policy = Policy(**waits, unsafe_short_grace=chance.random() < 0.5)
+        policy = WritePolicy(**waits, unsafe_short_grace=chance.random() < 0.5)
         since, node_went = chance.uniform(0, 5000), chance.uniform(0, 5000)
-        due_at = policy.due_at(found, since=since, node_gone_since=node_went)
+        due_at = disposition(found, policy, since=since, node_gone_since=node_went).due_at
         node_clock = node_went if found.kind is Kind.EMPTY_BLOCK else max(since, node_went)
         for name in governing:
             assert due_at >= (node_clock if name == "deleted_node" else since) + waits[name]
@@ -145,7 +152,7 @@ def test_no_wait_is_ever_shortened_by_another(found, governing):
 )
 def test_a_cooldown_runs_on_calicos_clock(released_at, seconds):
     ledger = Ledger()
-    ledger.record("area", [finding("cooldown", Kind.COOLING_ADDRESS, released_at=released_at)], 0)
+    ledger.record(AREA, [finding("cooldown", Kind.COOLING_ADDRESS, released_at=released_at)], 0)
     assert due(ledger, wall=1000, cooldown=60) == seconds
 
 
@@ -163,6 +170,7 @@ def test_a_cooldown_runs_on_calicos_clock(released_at, seconds):
 )
 def test_the_breaker_needs_both_many_pods_and_a_large_share(accused, pods, change, is_open):
     found = [replace(finding("address-replaced", pod=f"a/{n}"), **change) for n in range(accused)]
-    breaker = Breaker.weigh(found, pods=lambda: pods, limit_percent=10)
-    assert breaker.holds(found[0]) == is_open
-    assert not breaker.holds(finding())
+    policy = WritePolicy(leak=1, deleted_node=1, orphan=1, breaker=Breaker(10))
+    policy = policy.weighing(found, lambda scope: pods)
+    assert (disposition(found[0], policy).obstacle is Obstacle.BREAKER) == is_open
+    assert disposition(finding(), policy).obstacle is None

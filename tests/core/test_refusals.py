@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 
-from ipamgc.core.diagnosis import diagnose
+from ipamgc.core.diagnosis import Relief, diagnose
 from tests.allocator import differential
 from tests.allocator.states import POD, State
 from tests.support import surveyed
@@ -16,9 +16,9 @@ async def test_a_pod_is_named_only_if_calico_refused_it_and_is_then_never_called
         surveyor = await surveyed(State(seed).world)
         found = [entry.finding for entry in surveyor.ledger]
         named = any(f.kind == "cannot-allocate" and f.pod == POD for f in found)
-        maybe = sum(bool(why.likely) for why in surveyor.outlook.unanswered)
+        maybe = ["in doubt" for why in surveyor.outlook.unanswered if why.likely]
         refused = isinstance(real, str)
-        healthy = diagnose(found, surveyor.uses, maybe).text.startswith("Healthy")
+        healthy = diagnose(found, surveyor.uses, Relief(), maybe).text.startswith("Healthy")
         assert (named and not refused, refused and healthy) == (False, False), seed
         assert named or maybe or not refused, seed
         outcomes[named] += 1

@@ -23,7 +23,7 @@ def with_unbooked_pod():
 async def answer(state, ip=IP, **options):
     """The handle that the address would be booked under, or why it would not be."""
     surveyor = await surveyed(state)
-    repairer = Repairer(Judge(surveyor.cache), surveyor.cache, RepairOptions(**options), str.lower)
+    repairer = Repairer(Judge(surveyor.cache), RepairOptions(**options), str.lower)
     answers = set()
     for finding in (entry.finding for entry in surveyor.ledger):
         if finding.kind in REPAIRABLE and finding.address == parse_address(ip):
@@ -74,6 +74,12 @@ CHANGES = {
     ),
     "booked to a starting pod": (starting_pod_has_it, "taken"),
     "booked to a VM": (lambda state, pod: state.vm("vms/one", IP, "n2"), None),
+    "a VM's launcher": (
+        lambda state, pod: pod["metadata"].update(
+            ownerReferences=[{"kind": "VirtualMachineInstance", "controller": True}]
+        ),
+        "vm",
+    ),
     "duplicate": (lambda state, pod: state.pod("shop/twin", ips=[IP]), "duplicate"),
     "no status": (lambda state, pod: pod.update(status={"phase": "Running"}), "annotation-only"),
     "pending": (lambda state, pod: pod["status"].update(phase="Pending"), "not-running"),
@@ -136,6 +142,16 @@ async def test_the_network_comes_from_the_nodes_other_pods_then_the_option_then_
     state.node("n1")
     in_network("cni0", "10.0.0.2")(state, pod)
     assert await answer(state, network_name="chosen") == f"cni0.{BOX}"
+
+
+@pytest.mark.parametrize("annotated", [False, True])
+async def test_a_block_in_a_disabled_pool_needs_a_sign_that_ipam_gave_the_address(annotated):
+    state, ip = World(), "172.16.0.9"
+    state.pool("no-nat", "172.16.0.0/12", disabled=True)
+    state.pod(
+        "shop/db", ips=[ip], annotations=world.cni_annotations([ip], BOX) if annotated else {}
+    )
+    assert await answer(state, ip, trust_status=True) == (HANDLE if annotated else "not-ipams")
 
 
 async def test_a_new_block_never_overlaps_one_of_an_earlier_size():

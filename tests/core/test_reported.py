@@ -2,7 +2,7 @@
 
 import pytest
 
-from ipamgc.core.diagnosis import diagnose
+from ipamgc.core.diagnosis import Relief, diagnose
 from tests.lab.world import ANNOTATION, World, calico, rfc3339
 from tests.support import findings, leaky_world, surveyed
 
@@ -20,13 +20,27 @@ async def test_a_claimed_address_that_is_not_booked_is_reported_inside_pools_onl
     assert await findings(world, "unallocated-address") == expected
 
 
-async def test_two_owners_are_a_duplicate_unless_a_vm_is_migrating():
+@pytest.mark.parametrize(
+    ("pods", "duplicate"),
+    [
+        (["launcher-one"], False),
+        (["launcher-one", "target"], False),
+        (["virt-launcher-one-x7k2p"], False),
+        (["launcher-one", "nginx"], True),
+        (["launcher-one", "target", "nginx"], True),
+        (["nginx"], True),
+    ],
+)
+async def test_two_owners_are_a_duplicate_unless_they_are_a_vm_s_migration(pods, duplicate):
     world = World()
     world.pod("a/twin", ips=["10.0.0.0"])
     world.vm("vms/one", "10.0.0.1")
-    world.pod("vms/source", ips=["10.0.0.1"])
-    world.pod("vms/target", "n2", ips=["10.0.0.1"])
-    assert await findings(world, "duplicate-address") == {"10.0.0.0": "several-owners"}
+    target = {"namespace": "vms", "pod": "target", "node": "n2"}
+    world.of_kind("IPAMBlock")[0]["spec"]["attributes"][-1]["alternateOwnerAttrs"] = target
+    for name in pods:
+        world.pod(f"vms/{name}", "n2" if name == "target" else "n1", ips=["10.0.0.1"])
+    found = await findings(world, "duplicate-address")
+    assert set(found) == {"10.0.0.0", *["10.0.0.1"] * duplicate}
 
 
 async def test_a_missing_handle_is_reported_but_not_for_windows():
@@ -210,4 +224,7 @@ def full_of_leaks():
 )
 async def test_the_diagnosis_names_the_cause(build, cause):
     surveyor = await surveyed(build())
-    assert diagnose([entry.finding for entry in surveyor.ledger], surveyor.uses).cause == cause
+    assert (
+        diagnose([entry.finding for entry in surveyor.ledger], surveyor.uses, Relief(), []).cause
+        == cause
+    )

@@ -37,6 +37,39 @@ def test_a_sandbox_is_lost_only_if_it_went_down_well_after_the_booking(booked_ag
     assert verdicts(rebooted(booked_ago)[0])[IP] == verdict
 
 
+@pytest.mark.parametrize(("added", "verdict"), [(HOUR, LOST), (655, IN_USE), (595, IN_USE)])
+def test_a_step_of_the_node_s_clock_condemns_nothing_without_the_api_server_s(added, verdict):
+    assert verdicts(rebooted(added=added)[0])[IP] == verdict
+
+
+def test_a_lost_sandbox_is_held_on_a_node_that_is_not_ready():
+    world, _ = rebooted()
+    world.node("n1", ready=False)
+    assert verdicts(world)[IP] == ("keep", "node-unreachable", 17)
+
+
+def test_it_is_still_lost_once_its_annotation_is_blanked():
+    world, pod = rebooted()
+    pod["metadata"]["annotations"] |= {ANNOTATION + "podIP": "", ANNOTATION + "podIPs": ""}
+    assert verdicts(world)[IP] == LOST
+
+
+@pytest.mark.parametrize(("node", "reason"), [("n1", "in-use"), (None, "pod-gone")])
+def test_a_scheduled_pod_protects_what_it_asks_for_without_ipam(node, reason):
+    world = World()
+    world.booked("shop/gone", IP)
+    world.pod(POD, node, annotations={ANNOTATION + "ipAddrsNoIpam": f'["{IP}"]'})
+    assert verdicts(world)[IP][1] == reason
+
+
+@pytest.mark.parametrize("behind", [0, 360, 86_400])
+def test_a_slow_clock_does_not_make_a_starting_pod_s_address_an_earlier_pod_s(behind):
+    world = World()
+    world.booked(POD, IP, age=behind)
+    sandbox_down(world.pod(POD), behind, has_run=False)
+    assert verdicts(world)[IP] == ("keep", "awaiting-address", 14)
+
+
 def test_a_pod_that_has_never_run_a_container_keeps_its_address():
     assert verdicts(rebooted(has_run=False)[0])[IP] == IN_USE
 
@@ -46,7 +79,7 @@ def attributes(world):
 
 
 DOUBTS = {
-    "node not ready": lambda world, pod: world.node("n1", ready=False),
+    "no managedFields": lambda world, pod: pod["metadata"].pop("managedFields"),
     "node gone": lambda world, pod: world.remove("Node", "n1"),
     "status has it": lambda world, pod: pod["status"].update(pod_status([IP])),
     "sandbox up": lambda world, pod: pod["status"]["conditions"][0].update(status="True"),

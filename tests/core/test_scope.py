@@ -18,7 +18,9 @@ CORRECTION = finding(Kind.OWNER_MISMATCH, displaced="bank/db")
 TO_A_TUNNEL = finding(Kind.OWNER_MISMATCH, pod="", displaced="shop/gone")
 FROM_A_TUNNEL = finding(Kind.OWNER_MISMATCH, displaced="")
 BLOCK = finding(Kind.EMPTY_BLOCK, None)
-HANDLE = finding(Kind.ORPHAN_HANDLE, None, block="10.1.0.0/26,10.0.0.0/26", pool="p,q")
+HANDLE = finding(
+    Kind.ORPHAN_HANDLE, None, block="", blocks=("10.1.0.0/26", "10.0.0.0/26"), pools=("p", "q")
+)
 
 
 @pytest.mark.parametrize(
@@ -49,7 +51,8 @@ HANDLE = finding(Kind.ORPHAN_HANDLE, None, block="10.1.0.0/26,10.0.0.0/26", pool
     ],
 )
 def test_which_field_rules_a_finding_out(found, spec, field):
-    assert parse_spec(spec).scope.why_outside(found) == field
+    scope = parse_spec(spec).policy.scope
+    assert (scope.why_kept(found) or scope.why_outside(found)) == field
 
 
 @pytest.mark.parametrize(
@@ -63,5 +66,5 @@ def test_which_field_rules_a_finding_out(found, spec, field):
     ],
 )
 def test_the_pods_that_the_breaker_weighs_against(spec, pods):
-    scope = parse_spec(spec).scope
+    scope = parse_spec(spec).policy.scope
     assert scope.count_pods({"shop": 30, "rest": 1000}, {"small": 50, "large": 990}) == pods

@@ -186,11 +186,9 @@ class _Explainer:
                 (room_left(u) for u in snapshot.surveyor.uses if u.pool == pool and u.serves_pods),
                 None,
             )
-        told.cidr, told.blocks, told.holders = (
-            pool.cidr if pool else name,
-            retirement.blocks,
-            retirement.holders,
-        )
+        told.cidr = pool.cidr if pool else name
+        told.blocks = retirement.blocks
+        told.holders = retirement.holders
         told.exists = bool(told.pools or told.blocks or told.holders)
         told.remaining = dict(Counter(holder.owner for holder in told.holders).most_common())
         told.restart, told.steps = retirement.names("pod"), retirement.steps()

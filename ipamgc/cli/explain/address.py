@@ -154,10 +154,8 @@ class AddressExplainer:
         if booked:
             self._add_allocation(report, booked[0])
         elif pool is None and block is None:
-            report.state, report.next = (
-                "outside every pool",
-                report.next or "Nothing: Calico does not manage it.",
-            )
+            report.state = "outside every pool"
+            report.next = report.next or "Nothing: Calico does not manage it."
         else:
             in_use = any(not claim.stale for claim in claims)
             report.state = (
@@ -192,11 +190,9 @@ class AddressExplainer:
             lender = f"node {block.host}'s block" if block.host else "a block that is no node's"
             evidence.append(f"Node {allocation.node} borrowed it from {lender}")
         report.state = "held" if verdict == HELD else _STATES[verdict.outcome]
-        report.owner, report.pod, report.node = (
-            allocation.owner.label,
-            allocation.pod,
-            allocation.node,
-        )
+        report.owner = allocation.owner.label
+        report.pod = allocation.pod
+        report.node = allocation.node
         report.service, report.vm = allocation.service, allocation.vm
         report.handle, report.allocated_at = allocation.handle, allocation.timestamp
         report.verdict, report.reason = verdict.outcome.value, verdict.reason
@@ -223,11 +219,9 @@ class AddressExplainer:
         )
         if finding is None:
             return "See its finding." if findings else "", None
-        policy, verb, ip = (
-            snapshot.controller_policy,
-            "repair" if finding.is_repair else "free",
-            format_address(address),
-        )
+        policy = snapshot.controller_policy
+        verb = "repair" if finding.is_repair else "free"
+        ip = format_address(address)
         fate = disposition(
             finding, policy, refusal=snapshot.repairer(policy.repair_options).refusal(finding)
         )

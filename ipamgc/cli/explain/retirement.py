@@ -261,15 +261,11 @@ class Retirement:
         if not self._leaks:
             return
         addresses = frozenset(leak.address or 0 for leak in self._leaks)
-        selection, flags = (
-            Selection(addresses=addresses),
-            [f"--ip={format_address(a)}" for a in sorted(addresses)],
-        )
+        selection = Selection(addresses=addresses)
+        flags = [f"--ip={format_address(a)}" for a in sorted(addresses)]
         if pool := self._pool:
-            selection, flags = (
-                Selection(scope=Scope(pools=frozenset([pool.name]))),
-                [f"--pool={pool.name}"],
-            )
+            selection = Selection(scope=Scope(pools=frozenset([pool.name])))
+            flags = [f"--pool={pool.name}"]
         command = self._advisor.release(self._leaks, selection, *flags)[1]
         yield Step(
             f"Free {counted(len(self._leaks), 'leaked address')}.", [command] * bool(command)
