@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypedDict
 
 import msgspec
 from msgspec import Struct
@@ -99,15 +99,24 @@ class _ServiceSpec(Struct):
     ipFamilies: list[str] | None = None
 
 
+class _ServiceStatus(TypedDict, total=False):
+    loadBalancer: dict[str, Any] | None
+
+
+class _Settings(TypedDict, total=False):
+    cidrs: list[str]
+    controllers: dict[str, dict[str, Any] | None] | None
+
+
 class Service(Struct):
     metadata: _ServiceMeta
     spec: _ServiceSpec
-    status: dict[str, Any] | None = None
+    status: _ServiceStatus | None = None
 
 
 class _SpecOnly(Struct):
     metadata: _Reference
-    spec: dict[str, Any] = {}
+    spec: _Settings = {}
 
 
 # What is read of each kind, and so what a dump keeps.
@@ -143,10 +152,9 @@ class Symptoms:
                 if service.metadata.name == "kubernetes" and span_of_cidr(spec.clusterIP):
                     self.service_cidrs.add(spec.clusterIP)
             case _SpecOnly(spec=ranges) if body["kind"] == "ServiceCIDR":
-                self.service_cidrs.update(msgspec.convert(ranges.get("cidrs", []), list[str]))
+                self.service_cidrs.update(ranges.get("cidrs", []))
             case _SpecOnly(metadata=_Reference(name="default"), spec=settings):
-                controllers = settings.get("controllers") or {}
-                self.controllers = msgspec.convert(controllers, dict[str, dict[str, Any] | None])
+                self.controllers = settings.get("controllers") or {}
 
     @property
     def collector_grace(self) -> float | None:

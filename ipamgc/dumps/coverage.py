@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from ipamgc.cache.cache import Cache
 from ipamgc.core.model import ObjectKind, Owner, Pod
 from ipamgc.core.times import parse_rfc3339
+from ipamgc.core.words import listed
 from ipamgc.dumps.limits import DumpError
 
 # The key under which `ipamgc dump` ends its List with a count of each kind.
@@ -15,7 +16,6 @@ RECEIPT = "ipamgc"
 _DEFAULT_NAMESPACES = {"default", "kube-system"}
 _CALICO_PODS = ("calico-node", "canal", "rke2-canal")
 _SMALL_SHARE = 0.1
-_NAMES_SHOWN = 5
 
 
 class _Page(NamedTuple):
@@ -114,9 +114,8 @@ class Coverage:
         # Nothing shows that a first page is missing.
         paged = any(page.kind is ObjectKind.POD and not page.is_last for page in self._pages)
         plausible = self._has_calico_pods or one_deleted or podless.total() <= total * _SMALL_SHARE
-        names = [name for name, _ in podless.most_common(_NAMES_SHOWN)]
-        more = f" and {len(podless) - len(names):,} more" * (len(podless) > len(names))
-        lacks = f"The dump has no pod in these namespaces: {', '.join(names)}{more}."
+        names = [name for name, _ in podless.most_common()]
+        lacks = f"The dump has no pod in these namespaces: {listed(names)}."
         advice = "`ipamgc dump` saves one that leaves no doubt"
         if looks_whole and plausible and not paged:
             return [f"{lacks} It looks complete, so they are taken to have none; {advice}"]

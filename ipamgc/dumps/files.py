@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import IO, Any, NamedTuple, TypeAlias
+from typing import IO, Any, TypeAlias
 
 from xopen import xopen
 
@@ -20,20 +20,11 @@ _NOT_DATA = re.compile(
     r"\n(?=[^\s\"{}-])(?:==== START (?P<logs>logs for container .* ====)"
     r"|(?P<failure>(?:Error from server|error: |Unable to connect to|The connection to the).*)"
     r"|(?:Warning: |WARNING: |[IWE]\d{4} \d\d:\d\d:\d\d|No resources found|Cluster info dumped).*"
-    r"|(?:```|[$%>\u276f\u279c] |//).*"
-    # A shell's prompt, with or without a command.
-    r"|(?:\(\S+\) )?(?:\[?[\w.-]+@[\w.-]+|\w*sh-\d|PS \w:).{0,200}?[#$%>](?: .*|(?=\n|$)))"
+    r"|(?:```|//|[\u276f\u279c] |(?:PS )?\w:\\).*"
+    # A shell's prompt, with or without a command. It is no YAML key, and has none of JSON's marks.
+    r"|(?![^\s@]+:\s)[^\"{\n]{0,200}?[#$%>\u276f](?: .*|(?=\n|$)))"
 )
 _SEPARATOR = re.compile(r"^---$", re.MULTILINE)
-
-
-class Piece(NamedTuple):
-    """An item of the list at `key`; or, after its items, a whole document, with no key."""
-
-    value: Any
-    key: str | None
-    # The document's other keys, as far as they have been read.
-    document: dict[str, Any]
 
 
 class Limited(io.RawIOBase):
@@ -141,9 +132,3 @@ def open_bytes(path: str) -> Iterator[tuple[str, IO[bytes]]]:
             yield name, stream
     except OSError as error:
         raise DumpError(f"{name}: {error.strerror or error}") from None
-
-
-@contextmanager
-def open_text(path: str) -> Iterator[Text]:
-    with open_bytes(path) as (name, stream):
-        yield Text(name, unpacked(name, stream))

@@ -54,9 +54,11 @@ class Budget:
             self._spend("allocations", len(record.allocations), MAX_KEPT)
         elif isinstance(record, Pod | Node):
             self._spend("claimed addresses", len(record.claims), MAX_KEPT)
-        packed = isinstance(record, Pod | Handle | Block)
+        self.spend_bytes(record, packed=isinstance(record, Pod | Handle | Block))
+
+    def spend_bytes(self, kept: object, *, packed: bool) -> None:
         limit = MAX_PACKED_BYTES if packed else MAX_PLAIN_BYTES
-        self._spend("bytes of the fields that are kept", len(_encode(record)), limit, str(packed))
+        self._spend("bytes of the fields that are kept", len(_encode(kept)), limit, str(packed))
 
     def _spend(self, what: str, amount: int, limit: int, account: str = "") -> None:
         self._spent[what + account] += amount

@@ -1,27 +1,34 @@
 """Fills a cache from dump files, and says what they lack."""
 
+import os
 import unicodedata
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
-from msgspec.structs import replace
+import msgspec
 
 from ipamgc import config
 from ipamgc.cache import usability
 from ipamgc.cache.cache import Cache
 from ipamgc.cache.tables import PlainTable, Table
 from ipamgc.core.model import Block, ClusterInfo, ObjectKind, Pod, Record
-from ipamgc.core.symptoms import SHAPES, Symptoms
+from ipamgc.core.symptoms import SANDBOX_FAILED, Symptoms
 from ipamgc.datastore import kubernetes
 from ipamgc.datastore.decoders.codecs import CODECS
+from ipamgc.datastore.kubernetes import V1, V3, CalicoApi
 from ipamgc.dumps import limits
 from ipamgc.dumps.coverage import Coverage
 from ipamgc.dumps.limits import DumpError
-from ipamgc.dumps.objects import Body, objects
+from ipamgc.dumps.objects import SYMPTOM_FIELDS, objects, only
 from ipamgc.dumps.walk import Found, Walk
+from ipamgc.kube.client import Body
+from ipamgc.timing import Progress
 
-_SYMPTOM_GROUPS = ("", "networking.k8s.io", kubernetes.V1.group, kubernetes.V3.group)
+_SYMPTOM_GROUPS = ("", "networking.k8s.io", V1.group, V3.group)
+_TWO_COPIES = (
+    f"The dump has unlocked IPAM in both {V1.group} and {V3.group}, as when a migration fails to "
+    "lock the old group: set CALICO_API_GROUP to the one that calico-node uses"
+)
 _IPAM = (ObjectKind.POOL, ObjectKind.BLOCK, ObjectKind.AFFINITY, ObjectKind.HANDLE)
 _SKIPPED = {
     ObjectKind.HANDLE: ("handles", "orphan-handle and missing-handle"),
@@ -33,19 +40,18 @@ _SKIPPED = {
 }
 
 
-def dump_command(api: kubernetes.CalicoApi) -> str:
+def dump_command(api: CalicoApi) -> str:
     names = [resource.qualified for resource in api.resources.values()]
     return f"kubectl get {','.join(names)} --all-namespaces -o json > dump.json"
 
 
-@dataclass
-class Dump:
+class Dump(NamedTuple):
     cache: Cache
     config: Body | None
     symptoms: Symptoms
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[str]
     # Unix seconds, where the dump says.
-    saved_at: int | None = None
+    saved_at: int | None
 
 
 def _loosely(word: str) -> str:
@@ -53,13 +59,13 @@ def _loosely(word: str) -> str:
 
 
 class _Loader:
-    def __init__(self, progress: Callable[[str, int], None]) -> None:
+    def __init__(self, progress: Progress) -> None:
         self._progress = progress
-        v1 = Cache()
-        self.caches = {kubernetes.V1: v1, kubernetes.V3: Cache(workloads_of=v1)}
+        self._v1 = Cache()
+        self._v3 = Cache(workloads_of=self._v1)
         self._tables = {
             (resource.group, resource.kind): cache.table(kind)
-            for api, cache in self.caches.items()
+            for api, cache in ((V1, self._v1), (V3, self._v3))
             for kind, resource in api.resources.items()
         }
         self._spellings = {(_loosely(g), _loosely(k)): (g, k) for g, k in self._tables}
@@ -74,24 +80,31 @@ class _Loader:
         self._file = found.text.name
         for body in objects(found.text, self._count_one):
             kind = str(body.get("kind") or "")
-            group = str(body.get("apiVersion") or "").rpartition("/")[0]
-            if (group, kind) == (config.GROUP, config.KIND):
-                self.config = body
-            elif table := self._tables.get((group, kind)):
-                self._put(table, body)
-            elif kind in SHAPES and group in _SYMPTOM_GROUPS:
-                try:
-                    self.symptoms.add(body)
-                except (ValueError, AttributeError) as error:
-                    raise DumpError(f"{self._file}: cannot take in a {kind}: {error}") from None
-            elif "items" in body or kind.endswith("List"):
-                table = self._tables.get((group, kind.removesuffix("List")))
-                self.coverage.end_list(self._file, body, table.kind if table else None)
-            elif "metadata" in body:
-                self._refuse_misnamed(group, kind, body)
+            try:
+                self._take(str(body.get("apiVersion") or "").rpartition("/")[0], kind, body)
+            except (ValueError, OverflowError, RecursionError) as error:
+                why = limits.TOO_DEEP if isinstance(error, RecursionError) else error
+                raise DumpError(f"{self._file}: cannot take in a {kind}: {why}") from None
         self.coverage.end_list(self._file, {})
         if found.all_of:
             self.coverage.add_whole(found.all_of)
+
+    def _take(self, group: str, kind: str, body: Body) -> None:
+        if (group, kind) == (config.GROUP, config.KIND):
+            self.config = body
+        elif table := self._tables.get((group, kind)):
+            self._put(table, body)
+        elif kind in SYMPTOM_FIELDS and group in _SYMPTOM_GROUPS:
+            # As on a live cluster, evidence that will not decode is passed over.
+            with suppress(msgspec.ValidationError):
+                self.symptoms.add(body)
+                if kind != "Event" or body.get("reason") == SANDBOX_FAILED:
+                    self._budget.spend_bytes(only(SYMPTOM_FIELDS[kind], body), packed=False)
+        elif "items" in body or kind.endswith("List"):
+            table = self._tables.get((group, kind.removesuffix("List")))
+            self.coverage.end_list(self._file, body, table.kind if table else None)
+        elif "metadata" in body:
+            self._refuse_misnamed(group, kind, body)
 
     def _refuse_misnamed(self, group: str, kind: str, body: Body) -> None:
         """Other kinds are ignored, but one of ours must not go missing that way."""
@@ -111,19 +124,13 @@ class _Loader:
             self._progress("objects", self._count)
 
     def _put(self, table: Table[Any], body: Body) -> None:
-        try:
-            if table.kind is ObjectKind.BLOCK:
-                limits.refuse_unfolding_block(body)
-            record = CODECS[table.kind].from_body(body)
-            self._budget.spend_on(record)
-        except (ValueError, OverflowError, RecursionError) as error:
-            why = limits.TOO_DEEP if isinstance(error, RecursionError) else error
-            raise DumpError(
-                f"{self._file}: cannot take in one of its {table.kind}: {why}"
-            ) from None
+        if table.kind is ObjectKind.BLOCK:
+            limits.refuse_unfolding_block(body)
+        record = CODECS[table.kind].from_body(body)
+        self._budget.spend_on(record)
         if isinstance(record, Pod) and record.sandbox_lost_at:
             # A dump leaves the second witness out. Nothing is freed on a dump's word.
-            record = replace(record, loss_confirmed=True)
+            record = msgspec.structs.replace(record, loss_confirmed=True)
         if isinstance(record, Block | ClusterInfo):
             self._refuse_a_second(table, record)
         table.put(record)
@@ -145,28 +152,30 @@ class _Loader:
                 "or of one at two times: check each alone"
             )
 
+    def group_in_use(self) -> tuple[CalicoApi, Cache]:
+        v1, v3 = self._v1, self._v3
+        if not (v1.block_table.count and v3.block_table.count):
+            is_v3 = bool(v3.block_table.count)
+        elif forced := os.environ.get("CALICO_API_GROUP"):
+            is_v3 = forced.lower().startswith(V3.group)
+        elif kubernetes.v1_is_abandoned(v1.info):
+            is_v3 = bool(v1.info or v3.info)
+        elif v3.info is None or v3.info.locked:
+            is_v3 = False
+        else:
+            raise DumpError(_TWO_COPIES)
+        mine, other = (v3, v1) if is_v3 else (v1, v3)
+        if not other.block_table.count:
+            # With Calico's API server, `kubectl get ippools` answers from the other group.
+            for table, twin in zip(mine.tables, other.tables, strict=True):
+                if isinstance(twin, PlainTable) and not table.count:
+                    table.put_all([*twin.records.values()])
+        return (V3 if is_v3 else V1), mine
 
-def _choose(caches: dict[kubernetes.CalicoApi, Cache]) -> kubernetes.CalicoApi:
-    v1, v3 = caches[kubernetes.V1], caches[kubernetes.V3]
-    left_behind = not v1.block_table.count or (v3.info and kubernetes.v1_is_abandoned(v1.info))
-    locked = v1.info and v1.info.locked
-    api = kubernetes.V3 if v3.block_table.count and (left_behind or locked) else kubernetes.V1
-    mine, other = (v3, v1) if api == kubernetes.V3 else (v1, v3)
-    if not other.block_table.count:
-        # With Calico's API server, `kubectl get ippools` answers from the other group.
-        for table, twin in zip(mine.tables, other.tables, strict=True):
-            if isinstance(twin, PlainTable) and not table.count:
-                for record in twin.records.values():
-                    table.put(record)
-    return api
 
-
-def _refuse_unusable(cache: Cache, api: kubernetes.CalicoApi, coverage: Coverage) -> None:
-    if (
-        cache.info
-        and not cache.info.kubernetes_datastore
-        and ObjectKind.BLOCK not in coverage.whole
-    ):
+def _refuse_unusable(cache: Cache, api: CalicoApi, coverage: Coverage) -> None:
+    on_etcd = cache.info and not cache.info.kubernetes_datastore
+    if on_etcd and ObjectKind.BLOCK not in coverage.whole:
         raise DumpError(usability.ETCD_DATASTORE)
     present = {
         # An empty plain List does not count: a kubectl that was denied prints one too.
@@ -188,7 +197,7 @@ def _refuse_unusable(cache: Cache, api: kubernetes.CalicoApi, coverage: Coverage
         raise DumpError(problem)
 
 
-def load(paths: list[str], progress: Callable[[str, int], None] = lambda what, n: None) -> Dump:
+def load(paths: list[str], progress: Progress = lambda what, n: None) -> Dump:
     warnings: list[str] = []
     loader, walk = _Loader(progress), Walk(warnings)
     for path in dict.fromkeys(paths):
@@ -196,15 +205,10 @@ def load(paths: list[str], progress: Callable[[str, int], None] = lambda what, n
             loader.read(found)
     coverage = loader.coverage
     coverage.refuse_missing_pages()
-    api = _choose(loader.caches)
-    cache = loader.caches[api]
+    api, cache = loader.group_in_use()
+    has_calico = cache.info and cache.info.kubernetes_datastore
     annotated = any(pod.annotated for pod in cache.pod_table.sample_of_claimants(100))
-    if (
-        annotated
-        and cache.info
-        and cache.info.kubernetes_datastore
-        and coverage.seen.isdisjoint(_IPAM)
-    ):
+    if has_calico and annotated and coverage.seen.isdisjoint(_IPAM):
         warnings.append("The dump has no pools, blocks or handles, so they are taken to be lost")
         coverage.seen.update(_IPAM)
     try:
@@ -216,10 +220,5 @@ def load(paths: list[str], progress: Callable[[str, int], None] = lambda what, n
     for kind, (name, checks) in _SKIPPED.items():
         if kind in cache.unseen:
             warnings.append(f"The dump has no {name}, so these checks were skipped: {checks}")
-    return Dump(
-        cache,
-        loader.config,
-        loader.symptoms,
-        warnings + coverage.judge_namespaces(cache),
-        coverage.saved_at,
-    )
+    warnings += coverage.judge_namespaces(cache)
+    return Dump(cache, loader.config, loader.symptoms, warnings, coverage.saved_at)

@@ -12,13 +12,15 @@ from msgspec import inspect
 from ipamgc.core.symptoms import SHAPES
 from ipamgc.datastore.decoders.codecs import CODECS, READ_ANNOTATIONS
 from ipamgc.dumps import limits
-from ipamgc.dumps.files import Piece, Text
-from ipamgc.dumps.json_pieces import json_pieces
+from ipamgc.dumps.files import Text
 from ipamgc.dumps.limits import DumpError
-from ipamgc.dumps.yaml_pieces import yaml_pieces
+from ipamgc.dumps.parsers import Piece, json_pieces, yaml_pieces
+from ipamgc.kube.client import Body
 
 # The keys to keep of a mapping, or of each mapping in a list. None keeps a value whole.
 Fields: TypeAlias = "dict[str, Fields] | None"
+
+MAX_WAITING_BYTES = 64 << 20
 
 
 def _union(first: Fields, second: Fields) -> Fields:
@@ -29,7 +31,7 @@ def _union(first: Fields, second: Fields) -> Fields:
 
 def _fields(shape: inspect.Type) -> Fields:
     match shape:
-        case inspect.StructType():
+        case inspect.StructType() | inspect.TypedDictType():
             return {
                 field.encode_name: dict.fromkeys(sorted(READ_ANNOTATIONS))
                 if field.encode_name == "annotations" and _fields(field.type) is None
@@ -58,11 +60,6 @@ def only(fields: Fields, value: Any) -> Any:
     if fields is not None and isinstance(value, dict):
         return {key: only(inner, value[key]) for key, inner in fields.items() if key in value}
     return value
-
-
-MAX_WAITING_BYTES = 64 << 20
-
-Body = dict[str, Any]
 
 
 class _Waiting:

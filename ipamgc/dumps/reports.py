@@ -6,9 +6,9 @@ from typing import Any
 
 from ipamgc.core.addresses import Address, parse_address
 from ipamgc.core.catalogue import Kind
-from ipamgc.dumps.files import Text, open_text
-from ipamgc.dumps.json_pieces import json_pieces
+from ipamgc.dumps.files import Text, open_bytes, unpacked
 from ipamgc.dumps.limits import MAX_OBJECTS, DumpError
+from ipamgc.dumps.parsers import json_pieces
 
 MAX_SUSPECTS = 500_000
 # No object has a longer name.
@@ -27,12 +27,12 @@ def read_suspects(paths: Iterable[str]) -> Suspects:
     """Those of `calicoctl ipam check -o` reports, or of our own `check -o json`."""
     suspects = Suspects()
     for path in paths:
-        with open_text(path) as text:
+        with open_bytes(path) as (name, stream):
             try:
-                _read(text, suspects)
+                _read(Text(name, unpacked(name, stream)), suspects)
             except (AttributeError, KeyError, TypeError, ValueError) as error:
                 raise DumpError(
-                    f"{text.name}: this is not a report of `calicoctl ipam check -o` or of "
+                    f"{name}: this is not a report of `calicoctl ipam check -o` or of "
                     f"`ipamgc check -o json` ({type(error).__name__}: {error!s:.200})"
                 ) from None
     return suspects

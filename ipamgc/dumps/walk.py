@@ -16,10 +16,26 @@ from ipamgc.dumps import limits
 from ipamgc.dumps.files import Content, Limited, Text, open_bytes, unpacked
 from ipamgc.dumps.limits import DumpError
 
+MAX_FILES = 200_000
+MAX_ARCHIVE_NESTING = 2
 # A zip's index is at its end, so one that cannot be sought in is held in memory.
 MAX_HELD_ZIP_BYTES = 128 << 20
 _MAX_INDEX_BYTES = 32 << 20
 _MAX_HEADER_BYTES = 1 << 20
+
+_DUMP_NAME = re.compile(r"\.(json|ya?ml|jsonl|ndjson)(\.(gz|bz2|xz|zst))?$", re.IGNORECASE)
+# A container may log anything, saved objects and kubectl's errors among it.
+_LOG_NAME = re.compile(r"^logs\.txt$|\.log(\.|$)")
+_LOOKS_LIKE_A_DUMP = re.compile(
+    r'(?:\s|---|#.*+)*+(?:[\[{][\s\S]*?"(?:apiVersion|kind|items)"\s*:|(?:apiVersion|kind|items):)'
+)
+_DIAGS_FOLDER = re.compile(r"calico-diagnostics-\d{8}_\d{6}")
+# `calicoctl cluster diags` saves each kind with --all-namespaces, and with kubectl's errors.
+_DIAGS_FILES: dict[str, ObjectKind | None] = {
+    f"{resource.qualified}.yaml": kind
+    for api in (kubernetes.V1, kubernetes.V3)
+    for kind, resource in api.resources.items()
+} | {f"{config.PLURAL}.{config.GROUP}.yaml": None}
 
 # Its path in the archive, which is empty for a folder or a link, and its content.
 Member = tuple[str, IO[bytes]]
@@ -104,24 +120,6 @@ def _zip(name: str, content: Content, file: IO[bytes] | None) -> Iterator[Member
         raise DumpError(f"{name}: unpack this zip archive first ({error})") from None
     except (zipfile.BadZipFile, ValueError, LookupError, OverflowError) as error:
         raise DumpError(f"{name}: this zip archive is damaged or cut short ({error})") from None
-
-
-MAX_FILES = 200_000
-MAX_ARCHIVE_NESTING = 2
-
-_DUMP_NAME = re.compile(r"\.(json|ya?ml|jsonl|ndjson)(\.(gz|bz2|xz|zst))?$", re.IGNORECASE)
-# A container may log anything, saved objects and kubectl's errors among it.
-_LOG_NAME = re.compile(r"^logs\.txt$|\.log(\.|$)")
-_LOOKS_LIKE_A_DUMP = re.compile(
-    r'(?:\s|---|#.*+)*+(?:[\[{][\s\S]*?"(?:apiVersion|kind|items)"\s*:|(?:apiVersion|kind|items):)'
-)
-_DIAGS_FOLDER = re.compile(r"calico-diagnostics-\d{8}_\d{6}")
-# `calicoctl cluster diags` saves each kind with --all-namespaces, and with kubectl's errors.
-_DIAGS_FILES: dict[str, ObjectKind | None] = {
-    f"{resource.qualified}.yaml": kind
-    for api in (kubernetes.V1, kubernetes.V3)
-    for kind, resource in api.resources.items()
-} | {f"{config.PLURAL}.{config.GROUP}.yaml": None}
 
 
 class Found(NamedTuple):

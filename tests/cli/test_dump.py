@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from ipamgc.datastore import kubernetes
 from ipamgc.datastore.decoders.codecs import CODECS
 from ipamgc.dumps.loader import dump_command
 from ipamgc.dumps.objects import FIELDS, only
+from tests.cli.symptoms import SYMPTOMS, add_symptoms, reasons
 from tests.lab import proxy as faults
 from tests.lab.product import environment, ipamgc
 from tests.lab.tools import tool
@@ -37,7 +39,10 @@ def cluster(lab):
 
 
 def verdict(done):
-    report = json.loads(done.stdout)
+    """Without what depends on when and how the cluster was reached."""
+    report = json.loads(
+        re.sub(r" --(kubeconfig|context)[ =][^ \"]+|KUBECONFIG=\S+ ", "", done.stdout)
+    )
     del report["leakSources"]["asOf"]
     return {k: v for k, v in report.items() if k not in ("context", "server", "checkedAt")}
 
@@ -76,6 +81,36 @@ def test_a_dump_gives_the_live_answer_and_holds_no_secret(lab, cluster, invoke):
     edited["items"] = [body for body in edited["items"] if body["metadata"]["name"] != "web"]
     done = invoke("check", "--from", "-", input=json.dumps(edited))
     assert (done.exit_code, "wrote 4 pods, and 3 are left" in done.stderr) == (2, True)
+
+
+@pytest.fixture
+def symptoms(lab):
+    state = add_symptoms(leaky_world())
+    service = state.remove("Service", "front", "shop")
+    lab.plant(state)
+    # Services are stored apart, and outlast the lab's reset.
+    lab.etcd.write([("/registry/services/specs/shop/front", json.dumps(service))])
+    yield
+    lab.etcd.delete_prefix("/registry/services/specs/shop/")
+
+
+def test_a_dump_holds_the_symptoms_that_may_be_read(symptoms, proxy, invoke):
+    def saved_and_checked():
+        saved = ipamgc("dump", "--kubeconfig", proxy.kubeconfig)
+        assert saved.returncode == 0, saved.stderr
+        return saved, invoke("check", "--from", "-", "-o", "json", input=saved.stdout)
+
+    saved, done = saved_and_checked()
+    assert reasons(done) >= SYMPTOMS
+    assert verdict(done) == verdict(ipamgc("check", "--kubeconfig", proxy.kubeconfig, "-o", "json"))
+    assert (saved.stderr, '"ports"' in saved.stdout) == ("", False)
+
+    for resource in ("events", "services"):
+        proxy.on("list", resource, faults.answer(403))
+    saved, done = saved_and_checked()
+    assert not reasons(done) & SYMPTOMS
+    assert json.loads(done.stdout)["waiting"] == ["shop/refused"]
+    assert [saved.stderr.count(f"may not list {r}") for r in ("events", "services")] == [1, 1]
 
 
 @pytest.mark.parametrize(("denied", "exits"), [("pods", (2, 2)), ("namespaces", (0, 1))])

@@ -12,26 +12,26 @@ import yaml
 
 from ipamgc.cli import terminal
 from ipamgc.core.addresses import parse_address
-from ipamgc.dumps import limits, loader, reports
+from ipamgc.dumps import limits, loader, objects, reports
+from tests.cli.symptoms import SYMPTOMS, add_symptoms, reasons, sandbox_event
 from tests.lab import world
-from tests.support import LEAK, leaky_world
+from tests.lab.api import V1, V3
+from tests.support import LEAK, LIVE, leaky_world
 
 STATE = leaky_world()
 OBJECTS = list(STATE)
 JSON, YAML = json.dumps(STATE.as_list(), indent=4), yaml.safe_dump(STATE.as_list())
 
 
-def typed_lists(**options):
+def typed_lists(state=STATE, **options):
     def typed(kind):
-        bodies = STATE.of_kind(kind)
+        bodies = state.of_kind(kind)
         items = [
             {k: v for k, v in body.items() if k not in ("kind", "apiVersion")} for body in bodies
         ]
         return {"kind": f"{kind}List", "apiVersion": bodies[0]["apiVersion"], "items": items}
 
-    return "".join(
-        json.dumps(typed(kind), **options) for kind in {body["kind"] for body in OBJECTS}
-    )
+    return "".join(json.dumps(typed(kind), **options) for kind in {body["kind"] for body in state})
 
 
 def with_more(*more):
@@ -86,6 +86,7 @@ FORMS = {
     "under-a-warning": WARNING + KLOG + JSON,
     "yaml-under-a-warning": WARNING + KLOG + YAML + WARNING,
     "pasted": f"```json\n$ kubectl get pods\n// saved today\n{JSON}\n```\n",
+    "joined-yaml": "".join(map(yaml.safe_dump, OBJECTS)),
     "numbers-with-points": JSON.replace('"blockSize": 26', '"blockSize": 26.0'),
     "under-many-warnings": WARNING * 3000 + JSON,
     "json-documents": halves("---\n"),
@@ -152,6 +153,69 @@ def test_every_form_gives_the_same_answer(check, invoke, form):
         assert "warning" not in done.stderr
 
 
+PROMPTS = [
+    "$ ",
+    "# ",
+    "[root@m1 ~]# ",
+    "root@m1:~# ",
+    "ana@laptop ~/tickets % ",
+    "(venv) ana@jump.example:/srv/k8s$ ",
+    "bash-5.1$ ",
+    "m1:~ # ",
+    "~/tickets $ ",
+    "\u279c  ~ ",
+    "PS C:\\Users\\ana> ",
+    "C:\\Users\\ana>",
+]
+
+
+@pytest.mark.parametrize("write", [lambda body: json.dumps(body, indent=4) + "\n", yaml.safe_dump])
+@pytest.mark.parametrize("prompt", PROMPTS)
+def test_a_pasted_terminal_loses_no_object(check, prompt, write):
+    outputs = [*OBJECTS[:-2], {"apiVersion": "v1", "items": OBJECTS[-2:], "kind": "List"}]
+    done = check("".join(f"{prompt}kubectl get it\n{write(each)}" for each in outputs) + prompt)
+    assert (done.stderr, found(done)) == ("", [("leaked-address", LEAK)])
+
+
+@pytest.mark.parametrize("content", [JSON + "\n", YAML], ids=["json", "yaml"])
+def test_a_line_that_is_no_prompt_is_named(check, content):
+    assert "Here is my dump" in check(f"Here is my dump\n{content}").stderr
+    below = check(f"{content}and the rest\n{content}")
+    line = content.count("\n") + 1
+    assert (below.exit_code, f"dump:{line}:1:" in below.stderr) == (2, True), below.stderr
+
+
+@pytest.mark.parametrize("typed", [False, True])
+def test_events_services_and_the_controllers_settings_are_read(check, typed):
+    state = add_symptoms(leaky_world())
+    done = check(typed_lists(state, sort_keys=True) if typed else json.dumps(state.as_list()))
+    assert reasons(done) >= SYMPTOMS
+
+
+def test_events_count_against_the_limit_only_if_they_are_kept(check, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_PLAIN_BYTES", 10_000)
+    events = [sandbox_event(f"shop/p{n}", "x" * 1000) for n in range(10)]
+    assert "over the limit" in check(with_more(*events)).stderr
+    assert check(with_more(*(event | {"reason": "Pulled"} for event in events))).exit_code == 1
+
+
+def test_items_that_wait_for_their_kind_keep_only_what_is_read():
+    pod = world.pod("shop/web", ips=[LEAK])
+    pod["status"]["message"] = "registry.example"
+    assert "registry.example" not in json.dumps(objects.only(objects.FIELDS_OF_ANY_KIND, pod))
+
+
+def test_a_dump_whose_ipam_is_all_lost_says_so(check):
+    state = leaky_world()
+    state.node("n1", annotations={"projectcalico.org/IPv4Address": "192.0.2.1/24"})
+    done = check(json.dumps(state.of_kind("ClusterInformation", "Node", "Pod")))
+    assert (found(done), done.exit_code) == ([("outside-pools", LIVE)], 1)
+    assert "taken to be lost" in done.stderr
+    assert "IPAM's data is lost" in json.loads(done.stdout)["diagnosis"]["text"]
+    # Without any of Calico's objects, they were more likely not asked for.
+    assert "no IPAM blocks" in check(json.dumps(STATE.of_kind("Pod", "Node"))).stderr
+
+
 def test_a_folder_of_single_objects(invoke, tmp_path):
     (tmp_path / "deeper").mkdir()
     (tmp_path / "notes.txt").write_text("What I did: not much [")
@@ -185,16 +249,22 @@ def test_a_dump_that_lacks_the_rest_says_which_checks_it_skipped(check, kind, sk
     assert (found(done), skipped in done.stderr) == ([("leaked-address", LEAK)], True)
 
 
-def test_of_two_api_groups_the_unlocked_one_counts(check):
-    old = leaky_world()
+@pytest.mark.parametrize(
+    ("locked", "variable", "leaks"),
+    [("old", "", 1), ("new", "", 2), ("", "projectcalico.org/v3", 1), ("", V1, 2), ("", "", None)],
+)
+def test_of_two_api_groups_the_one_in_use_counts(check, monkeypatch, locked, variable, leaks):
+    monkeypatch.setenv("CALICO_API_GROUP", variable)
+    old, new = leaky_world(), leaky_world()
     old.booked("shop/stale", "10.0.0.9")
-    old.info["spec"]["datastoreReady"] = False
-    new = [
-        {**body, "apiVersion": "projectcalico.org/v3"}
-        for body in OBJECTS
-        if "calico" in body["apiVersion"]
-    ]
-    assert found(check(json.dumps([*old, *new]))) == [("leaked-address", LEAK)]
+    old.info["spec"]["datastoreReady"] = locked != "old"
+    new.info["spec"]["datastoreReady"] = locked != "new"
+    moved = [{**body, "apiVersion": V3} for body in new if body["apiVersion"] == V1]
+    done = check(json.dumps([*old, *moved]))
+    if leaks:
+        assert found(done) == [("leaked-address", ip) for ip in (LEAK, "10.0.0.9")][:leaks]
+    else:
+        assert (done.exit_code, "set CALICO_API_GROUP" in done.stderr) == (2, True)
 
 
 LAUGHS = "a0: &a0 [x,x,x,x,x,x,x,x,x]\n" + "".join(
