@@ -12,7 +12,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.lab import calico, crds
-from tests.lab.processes import eventually, kill, spawn
+from tests.lab.processes import ROOT, eventually, kill, spawn
 from tests.lab.product import Controller
 from tests.lab.tools import tool
 
@@ -125,12 +125,12 @@ def timed(lab, command, env, says="1 leaked|found 1 problems"):
 
 
 @contextmanager
-def ours(lab, kubeconfig=None, *flags, **spec):
+def ours(lab, kubeconfig=None, *flags, cwd=ROOT, **spec):
     """Enforcing and repairing, and otherwise as installed. Yields after its first pass."""
     lab.api.delete("IPAMGCConfig", "default")
     lab.api.delete("Lease", "default/ipamgc")
     lab.configure(**{"dryRun": False, "repair": {"enabled": True}, **spec})
-    with Controller(lab.folder, kubeconfig or lab.kubeconfig, *flags) as controller:
+    with Controller(lab.folder, kubeconfig or lab.kubeconfig, *flags, cwd=cwd) as controller:
         yield controller.ready(timeout=1800)
 
 

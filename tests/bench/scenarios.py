@@ -1,6 +1,8 @@
 """One function for each cluster. Each yields (work, collector, figures), once for each run."""
 
+import os
 import time
+from functools import partial
 
 import psutil
 
@@ -41,6 +43,10 @@ def _start_up(lab, pods, runs, *, with_peers=True, name=OURS):
                 eventually(lambda: open_watches(lab) >= 10)
                 figures["watches"] = open_watches(lab)
             yield START, name, figures | {"pods": pods, "pod bytes": lab.pod_bytes}
+        if with_peers and (checkout := os.environ.get("BENCH_AGAINST")):
+            meter = Meter(lab)
+            with ours(lab, cwd=checkout) as controller:
+                yield START, "the other checkout", meter.read(controller.process.pid)
         for other in collectors.peers() if with_peers else ():
             meter = Meter(lab)
             with peer(lab, other) as process:
@@ -306,13 +312,16 @@ def loss(scale, runs):
             eventually(lambda: all(count(lab, k) == wanted[k] for k in kinds), "", 3600, 0.2)
 
         with loaded(state) as lab, ours(lab, **quick) as controller:
+            meter, began = Meter(lab, pid := controller.process.pid), time.monotonic()
             eventually(lambda: any(count(lab, kind) for kind in _IPAM), "a write", 300, 0.1)
-            meter = Meter(lab, pid := controller.process.pid)
+            read = partial(meter.read, pid, idle=time.monotonic() - began)
             until_back("IPAMBlock", "BlockAffinity")
-            yield f"{pods} pods, until blocks and affinities are back", OURS, meter.read(pid)
+            yield f"{pods} pods, until blocks and affinities are back", OURS, read()
             if to_the_end:
                 until_back("IPAMHandle")
-                yield f"{pods} pods, the whole repair", OURS, meter.read(pid)
+                yield f"{pods} pods, the whole repair", OURS, read()
+                written = [line["resource"] for line in controller.logged("written")]
+                assert written.count("ipamblocks") == wanted["IPAMBlock"]
 
 
 _SCENARIOS = (reference, medium, old_etcd, no_snapshots, churn, skewed, large, disaster)
