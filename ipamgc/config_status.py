@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic.alias_generators import to_camel
 
-from ipamgc.core.times import format_duration, parse_duration, parse_rfc3339
+from ipamgc.core.times import format_duration, parse_rfc3339
 from ipamgc.core.words import counted
 
 RECENT_RELEASES = 50
@@ -109,21 +109,16 @@ def parse_status(raw: Any) -> Status:
         return Status()
 
 
-def why_idle(status: Status, *, now: float, full_scan_interval: str = "5m") -> str:
+def why_idle(status: Status, *, now: float) -> str:
     """Empty if a stored status shows a controller at work. Else a clause that says why not."""
     ready = status.condition("Ready")
-    heartbeat = parse_rfc3339(status.heartbeat or "") or 0
-    last_pass = parse_rfc3339(status.last_pass.time if status.last_pass else "") or 0
-    changes = (parse_rfc3339(c.last_transition_time) or 0 for c in status.conditions)
-    seen = max(heartbeat, last_pass, *changes)
+    seen = parse_rfc3339(status.heartbeat or "")
     if not seen:
         return "no controller has reported on this cluster"
     ago = format_duration(max(0, round(now - seen)))
     if ready and ready.reason == SHUT_DOWN:
         return f"the controller shut down {ago} ago"
-    # Earlier releases have no heartbeat, and a quiet one writes only after a full scan.
-    between_reports = 0 if seen == heartbeat else parse_duration(full_scan_interval)
-    if now > seen + between_reports + _SILENCE_SECONDS:
+    if now > seen + _SILENCE_SECONDS:
         return f"the controller has not reported for {ago}"
     if ready and ready.status != "True":
         return f"the controller is not ready ({ready.message})"

@@ -20,26 +20,19 @@ def stored(heartbeat=None, last_pass=None, **ready):
 
 
 @pytest.mark.parametrize(
-    ("status", "interval", "answer"),
+    ("status", "answer"),
     [
-        (None, "5m", "no controller has reported on this cluster"),
-        ({"conditions": 7}, "5m", "no controller has reported on this cluster"),
-        ({"heartbeat": "soon"}, "5m", "no controller has reported on this cluster"),
-        (stored(heartbeat=100, last_pass=3000), "1h", ""),
-        (stored(heartbeat=-20), "5m", ""),
-        (stored(heartbeat=180, last_pass=180), "1h", "the controller has not reported for 3m"),
-        (stored(heartbeat=3, reason=SHUT_DOWN), "5m", "the controller shut down 3s ago"),
-        # Written by a release without heartbeats.
-        (stored(last_pass=330), "5m", ""),
-        (stored(last_pass=600), "5m", "the controller has not reported for 10m"),
-        (stored(last_pass=600), "1h", ""),
-        (stored(), "5m", "the controller has not reported for 24h"),
-        # After a rollback to such a release, the last heartbeat stays in the status.
-        (stored(heartbeat=9000, last_pass=200), "5m", ""),
+        (None, "no controller has reported on this cluster"),
+        ({"conditions": 7}, "no controller has reported on this cluster"),
+        ({"heartbeat": "soon"}, "no controller has reported on this cluster"),
+        (stored(heartbeat=100, last_pass=3000), ""),
+        (stored(heartbeat=-20), ""),
+        (stored(heartbeat=180, last_pass=180), "the controller has not reported for 3m"),
+        (stored(heartbeat=3, reason=SHUT_DOWN), "the controller shut down 3s ago"),
     ],
 )
-def test_a_stored_status_shows_whether_its_controller_lives(status, interval, answer):
-    assert why_idle(parse_status(status), now=NOW, full_scan_interval=interval) == answer
+def test_a_stored_status_shows_whether_its_controller_lives(status, answer):
+    assert why_idle(parse_status(status), now=NOW) == answer
 
 
 def test_a_controller_that_is_not_ready_lives_but_will_not_act():

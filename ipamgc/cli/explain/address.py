@@ -251,11 +251,7 @@ class AddressExplainer:
     def _by_itself(self, obstacle: Obstacle | None, detail: str, verb: str, when: str) -> str:
         """Only a controller that is alive is said to do anything."""
         snapshot, info = self._snapshot, self._cache.info
-        idle = why_idle(
-            snapshot.status,
-            now=snapshot.now,
-            full_scan_interval=snapshot.spec.sync.full_scan_interval,
-        )
+        idle = why_idle(snapshot.status, now=snapshot.now)
         if obstacle is Obstacle.TURNED_OFF:
             return f"The configuration turns off its {'collection' if verb == 'free' else verb}."
         if obstacle is Obstacle.BREAKER:
