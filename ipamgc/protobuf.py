@@ -4,14 +4,24 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-_Field = descriptor_pb2.FieldDescriptorProto
 _SCALARS = {
-    "string": _Field.TYPE_STRING,
-    "bytes": _Field.TYPE_BYTES,
-    "bool": _Field.TYPE_BOOL,
-    "int": _Field.TYPE_INT64,
+    "string": "TYPE_STRING",
+    "bytes": "TYPE_BYTES",
+    "bool": "TYPE_BOOL",
+    "int": "TYPE_INT64",
 }
-_MAP_ENTRY = {"key": _Field.TYPE_STRING, "value": _Field.TYPE_BYTES}
+_MAP_ENTRY = {"key": (1, "string"), "value": (2, "bytes")}
+
+
+def _describe(message: Any, fields: dict[str, tuple[int, str]]) -> None:
+    for name, (number, declared) in fields.items():
+        kind = declared.removeprefix("[]")
+        label = "LABEL_REPEATED" if kind != declared or kind == "map" else "LABEL_OPTIONAL"
+        if kind == "map":
+            kind = f"{name.title()}Entry"
+            _describe(message.nested_type.add(name=kind, options={"map_entry": True}), _MAP_ENTRY)
+        of_type = {"type": _SCALARS[kind]} if kind in _SCALARS else {"type_name": kind}
+        message.field.add(name=name, number=number, label=label, **of_type)
 
 
 def declare(package: str, **messages: dict[str, tuple[int, str]]) -> dict[str, Any]:
@@ -21,29 +31,6 @@ def declare(package: str, **messages: dict[str, tuple[int, str]]) -> dict[str, A
     """
     file = descriptor_pb2.FileDescriptorProto(name=f"{package}.proto", package=package)
     for name, fields in messages.items():
-        message = file.message_type.add(name=name)
-        for field_name, (number, declared) in fields.items():
-            kind = declared.removeprefix("[]")
-            repeated = kind != declared or kind == "map"
-            field = message.field.add(name=field_name, number=number)
-            field.label = _Field.LABEL_REPEATED if repeated else _Field.LABEL_OPTIONAL
-            if kind == "map":
-                entry = message.nested_type.add(name=f"{field_name.title()}Entry")
-                entry.options.map_entry = True
-                for position, part in enumerate(_MAP_ENTRY, 1):
-                    entry.field.add(
-                        name=part,
-                        number=position,
-                        type=_MAP_ENTRY[part],
-                        label=_Field.LABEL_OPTIONAL,
-                    )
-                kind = f"{name}.{entry.name}"
-            field.type = _SCALARS.get(kind, _Field.TYPE_MESSAGE)
-            if kind not in _SCALARS:
-                field.type_name = f".{package}.{kind}"
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return {
-        name: message_factory.GetMessageClass(pool.FindMessageTypeByName(f"{package}.{name}"))
-        for name in messages
-    }
+        _describe(file.message_type.add(name=name), fields)
+    classes = message_factory.GetMessages([file], descriptor_pool.DescriptorPool())
+    return {name: classes[f"{package}.{name}"] for name in messages}

@@ -1,13 +1,14 @@
 """What a dump shows of its own completeness, so that a missing part never passes for leaks."""
 
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ipamgc.cache.cache import Cache
 from ipamgc.core.model import ObjectKind, Owner, Pod
 from ipamgc.core.times import parse_rfc3339
 from ipamgc.core.words import listed
 from ipamgc.dumps.limits import DumpError
+from ipamgc.kube.client import Body
 
 # The key under which `ipamgc dump` ends its List with a count of each kind.
 RECEIPT = "ipamgc"
@@ -49,7 +50,7 @@ class Coverage:
         self.seen.add(kind)
         self.whole.add(kind)
 
-    def end_list(self, file: str, body: dict[str, Any], of_kind: ObjectKind | None = None) -> None:
+    def end_list(self, file: str, body: Body, of_kind: ObjectKind | None = None) -> None:
         """`of_kind` is a typed list's. A file's end is the end of a list too."""
         counts, self._in_list = self._in_list, Counter()
         namespaces, self._namespaces_in_list = self._namespaces_in_list, set()
@@ -70,9 +71,7 @@ class Coverage:
                 self.saved_at = parse_rfc3339(saved_at)
                 self._check_receipt(file, written, counts)
 
-    def _check_receipt(
-        self, file: str, written: dict[str, Any], counts: Counter[ObjectKind]
-    ) -> None:
+    def _check_receipt(self, file: str, written: Body, counts: Counter[ObjectKind]) -> None:
         for kind in ObjectKind:
             if not isinstance(count := written.get(kind), int):
                 continue

@@ -17,7 +17,7 @@ from ipamgc.datastore.protocol import OPTIONAL_KINDS, Datastore
 from ipamgc.dumps.coverage import RECEIPT
 from ipamgc.dumps.objects import FIELDS, SYMPTOM_FIELDS, Fields, only
 from ipamgc.errors import RequestError, SetupError
-from ipamgc.kube.client import Client, read_config
+from ipamgc.kube.client import Body, Client, read_config
 from ipamgc.kube.resources import EVENTS, Resource
 from ipamgc.timing import Progress, wall_clock
 
@@ -33,52 +33,44 @@ async def write_dump(
     """Returns warnings. The List is closed last, so output that stops early is never valid JSON."""
     counts: dict[ObjectKind, int] = {}
     warnings: list[str] = []
-    saved_at = format_rfc3339(wall_clock())
+    saved_at, separator = format_rfc3339(wall_clock()), b"\n"
+
+    def save(fields: Fields, body: Body) -> None:
+        nonlocal separator
+        item = {"apiVersion": body["apiVersion"], "kind": body["kind"], **only(fields, body)}
+        write(separator + msgspec.json.encode(item))
+        separator = b",\n"
+
     async with open_datastore(client) as store:
         if problem := store.problem or usability.HOST_LOCAL * store.installation.host_local:
             raise SetupError(problem)
         write(b'{"apiVersion":"v1","kind":"List","items":[')
-        separator = b"\n"
-        async for item in _items(client, store, counts, warnings, progress):
-            write(separator + msgspec.json.encode(item))
-            separator = b",\n"
+        for kind in store.kinds:
+            counts[kind] = 0
+            try:
+                async for body in store.bodies(kind):
+                    counts[kind] += 1
+                    progress(kind.value, counts[kind])
+                    save(FIELDS[kind], body)
+            except RequestError as error:
+                if counts.pop(kind) or not (kind in OPTIONAL_KINDS and error.is_denied):
+                    raise
+                warnings.append(f"The dump has no {kind.value}, since you may not list them")
+        async for body in symptom_bodies(client, store, warnings, events=True):
+            save(SYMPTOM_FIELDS[body["kind"]], body)
+    try:
+        if config := await read_config(client):
+            save(_CONFIG_FIELDS, config)
+    except RequestError as error:
+        warnings.append(f"The dump has no IPAMGCConfig, which could not be read: {error}")
     receipt = {RECEIPT: {"version": __version__, "savedAt": saved_at, "objects": counts}}
     write(b"\n]," + msgspec.json.encode(receipt).removeprefix(b"{") + b"\n")
     return warnings
 
 
-async def _items(
-    client: Client,
-    store: Datastore,
-    counts: dict[ObjectKind, int],
-    warnings: list[str],
-    progress: Progress,
-) -> AsyncIterator[dict[str, Any]]:
-    for kind in store.kinds:
-        count = 0
-        try:
-            async for body in store.bodies(kind):
-                count += 1
-                progress(kind.value, count)
-                yield _item(FIELDS[kind], body)
-        except RequestError as error:
-            if count or not (kind in OPTIONAL_KINDS and error.is_denied):
-                raise
-            warnings.append(f"The dump has no {kind.value}, since you may not list them")
-        else:
-            counts[kind] = count
-    async for body in symptom_bodies(client, store, warnings, events=True):
-        yield _item(SYMPTOM_FIELDS[body["kind"]], body)
-    try:
-        if config := await read_config(client):
-            yield _item(_CONFIG_FIELDS, config)
-    except RequestError as error:
-        warnings.append(f"The dump has no IPAMGCConfig, which could not be read: {error}")
-
-
 async def symptom_bodies(
     client: Client, store: Datastore, notes: list[str], *, events: bool
-) -> AsyncIterator[dict[str, Any]]:
+) -> AsyncIterator[Body]:
     """What `Symptoms` takes in. What cannot be read is left out, with a note."""
     lists = [
         (_SERVICES, "spec.type=LoadBalancer"),
@@ -100,24 +92,14 @@ async def symptom_bodies(
             why = f"you may not list {resource.plural}" if error.is_denied else error
             note = f"{resource.kind}s were not read: {why}."
         notes += [note] if note and note not in notes else []
-    named = {"metadata": {"name": "default"}}
     if cidrs := store.installation.service_cidrs:
-        yield {
-            "apiVersion": "networking.k8s.io/v1",
-            "kind": "ServiceCIDR",
-            **named,
-            "spec": {"cidrs": cidrs},
-        }
+        yield _default("networking.k8s.io/v1", "ServiceCIDR", cidrs=cidrs)
     with suppress(RequestError):
         # calico-kube-controllers creates it as it starts, so with none, none of them runs.
-        controllers = {"controllers": (await store.controllers_config() or {}).get("controllers")}
-        yield {
-            "apiVersion": V1.resources[ObjectKind.POOL].api_version,
-            "kind": "KubeControllersConfiguration",
-            **named,
-            "spec": controllers,
-        }
+        controllers = (await store.controllers_config() or {}).get("controllers")
+        resource = V1.controllers_config
+        yield _default(resource.api_version, resource.kind, controllers=controllers)
 
 
-def _item(fields: Fields, body: dict[str, Any]) -> dict[str, Any]:
-    return {"apiVersion": body["apiVersion"], "kind": body["kind"], **only(fields, body)}
+def _default(version: str, kind: str, **spec: Any) -> Body:
+    return {"apiVersion": version, "kind": kind, "metadata": {"name": "default"}, "spec": spec}

@@ -1,7 +1,6 @@
 """Finds the dumps among the files, folders and archives that the user named."""
 
 import io
-import os
 import re
 import tarfile
 import zipfile
@@ -80,19 +79,13 @@ def _tar(name: str, content: Content) -> Iterator[Member]:
         pass  # The checksum of compressed data comes last.
 
 
-class _IndexLimited:
+class _IndexLimited(io.BufferedReader):
     """zipfile reads the index in one call, and then holds ten times as much."""
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._file, name)
-
-    def read(self, size: int = -1) -> bytes:
-        if size > _MAX_INDEX_BYTES:
+    def read(self, size: int | None = -1) -> bytes:
+        if size and size > _MAX_INDEX_BYTES:
             raise zipfile.BadZipFile("its index is over the limit of 32 MiB")
-        return self._file.read(size)
+        return super().read(size)
 
 
 def _zip(name: str, content: Content, file: IO[bytes] | None) -> Iterator[Member]:
@@ -105,7 +98,7 @@ def _zip(name: str, content: Content, file: IO[bytes] | None) -> Iterator[Member
             )
         file = io.BytesIO(held)
     try:
-        with zipfile.ZipFile(cast(IO[bytes], _IndexLimited(file))) as archive:
+        with zipfile.ZipFile(_IndexLimited(cast(io.RawIOBase, file))) as archive:
             for member in archive.infolist():
                 # zipfile puts no bound on what one read of the other methods unpacks to.
                 if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
@@ -135,22 +128,13 @@ class Walk:
 
     def dumps_in(self, path: str) -> Iterator[Found]:
         self._archived_bytes, nothing = 0, True
-        is_folder = path != "-" and os.path.isdir(path)
-        for found in self._folder(Path(path)) if is_folder else self._file(path):
-            nothing = False
-            yield found
+        for file, inside in _files_in(path):
+            with open_bytes(file) as (name, stream):
+                for found in self._content(name, stream, inside, 0):
+                    nothing = False
+                    yield found
         if nothing:
             raise DumpError(f"{path}: it holds no JSON or YAML files")
-
-    def _folder(self, folder: Path) -> Iterator[Found]:
-        for file in sorted(folder.rglob("*")):
-            inside = PurePath(folder.resolve().name.lstrip("."), file.relative_to(folder))
-            if file.is_file() and _may_be_a_dump(inside):
-                yield from self._file(str(file), inside)
-
-    def _file(self, path: str, inside: PurePath | None = None) -> Iterator[Found]:
-        with open_bytes(path) as (name, stream):
-            yield from self._content(name, stream, inside, 0)
 
     def _content(
         self, name: str, stream: IO[bytes], inside: PurePath | None, nesting: int
@@ -181,16 +165,23 @@ class Walk:
         elif "the server doesn't have a resource type" in only_failure:
             return
         elif not _is_in_diags(inside):
-            if (
-                _DUMP_NAME.search(inside.name)
-                or only_failure
-                or _LOOKS_LIKE_A_DUMP.match(text.head)
-            ):
+            is_named_so = _DUMP_NAME.search(inside.name)
+            if is_named_so or only_failure or _LOOKS_LIKE_A_DUMP.match(text.head):
                 yield Found(text)
         elif not text.failure:
             yield Found(text, _DIAGS_FILES[inside.name])
         elif len(self._warnings) < len(_DIAGS_FILES):
             self._warnings.append(f"{text.name} is left out, since kubectl failed: {text.failure}")
+
+
+def _files_in(path: str) -> Iterator[tuple[str, PurePath | None]]:
+    if path == "-" or not (folder := Path(path)).is_dir():
+        yield path, None
+        return
+    for file in sorted(folder.rglob("*")):
+        inside = PurePath(folder.resolve().name.lstrip("."), file.relative_to(folder))
+        if file.is_file() and _may_be_a_dump(inside):
+            yield str(file), inside
 
 
 def _is_in_diags(path: PurePath) -> bool:
