@@ -1,11 +1,22 @@
 """A Helm release in the lab, which has no kubelet to run its pod."""
 
+import sys
+
 import yaml
 
 from tests.chart.manifests import CHART
-from tests.lab.product import Controller
+from tests.lab.product import IPAMGC, Controller
 
 OUR_CRD = "ipamgcconfigs.ipamgc.io"
+# It looks at the chart's ConfigMap more often. tests/operator has the look before each write.
+_PROGRAM = """
+from ipamgc import footprint
+footprint.apply()
+from ipamgc.cli.main import main
+from ipamgc.operator import live_config
+live_config._MANAGED_REREAD_SECONDS = 0.3
+main(prog_name="ipamgc")
+"""
 
 
 class Helm:
@@ -30,4 +41,6 @@ def the_deployments_pod(lab):
     (container,) = spec["containers"]
     env = {variable["name"]: variable["value"] for variable in container.get("env", ())}
     kubeconfig = lab.write_kubeconfig("pod", user={"token": token})
-    return Controller(lab.folder, kubeconfig, command=container["args"], env=env)
+    managed = any(word.startswith("--managed-config") for word in container["args"])
+    program = (sys.executable, "-c", _PROGRAM) if managed else IPAMGC
+    return Controller(lab.folder, kubeconfig, program=program, command=container["args"], env=env)

@@ -9,8 +9,8 @@ from tests.lab.api import Api, ApiFailure
 from tests.lab.checker import Ipam
 from tests.lab.processes import ROOT, eventually
 from tests.lab.product import QUICK, ipamgc
-from tests.lab.world import ANNOTATION, World, cni_annotations, sandbox
-from tests.support import LIVE, leaky_world, settles
+from tests.lab.world import ANNOTATION, World, cni_annotations, sandbox, sandbox_down
+from tests.support import LEAK, LIVE, leaky_world, settles
 
 
 def test_the_generated_files_have_not_drifted():
@@ -110,10 +110,15 @@ def test_the_read_only_role_audits_and_cannot_write(lab, helm):
         settles(lab, [LIVE])
 
 
-def test_the_role_suffices_to_repair_and_to_tell_a_waiting_pod_why(lab, helm):
+def test_the_role_suffices_to_repair_to_free_a_lost_sandbox_and_to_tell_a_pod_why(lab, helm):
     world, address = World(), ["10.0.5.1"]
     world.pod("shop/db", ips=address, annotations=cni_annotations(address, sandbox("db")))
     world.pod("shop/stuck", annotations={ANNOTATION + "ipv4pools": '["missing"]'}, age=600)
+    world.node("n1", ready=True)
+    world.booked("shop/lost", LEAK, age=3600)
+    annotations = cni_annotations([LEAK], sandbox("shop/lost"))
+    lost = world.pod("shop/lost", phase="Running", annotations=annotations, age=7200)
+    sandbox_down(lost, 600, added=3600)
     lab.plant(world)
     helm("install", config={**QUICK, "dryRun": False})
     with the_deployments_pod(lab) as controller:
@@ -121,6 +126,7 @@ def test_the_role_suffices_to_repair_and_to_tell_a_waiting_pod_why(lab, helm):
         lab.configure(repair={"enabled": True, "gracePeriod": "500ms"})
         # It lies in no block, so this takes a handle, a block and an affinity.
         settles(lab, [LIVE, *address])
+        assert not lab.api.get("Pod", "shop/lost")["metadata"]["annotations"][ANNOTATION + "podIP"]
         controller.wait_for("ipamgc_pod_events_total", 1, outcome="ok")
         assert controller.metric("ipamgc_api_requests_total", code="403") == 0
 

@@ -12,9 +12,10 @@ from tests.chart.manifests import ALERTS, render
 from tests.lab.processes import eventually, free_port, kill, spawn
 from tests.lab.product import QUICK
 from tests.lab.tools import tool
+from tests.lab.world import ANNOTATION
 from tests.support import leaky_world
 
-UNBUILT = "held_addresses|pods_by_namespace|dry_run_outcomes|ipamgc_memory_bytes"
+UNBUILT = "ipamgc_memory_bytes"
 
 
 @pytest.fixture(scope="module")
@@ -34,16 +35,21 @@ def troubled_world():
     world.pod("shop/db", ips=["10.0.0.9"])
     world.node("n2", labels={"spare": "true"}, ready=True)
     world.pod("shop/stuck", "n2")
+    world.node("silent", ready="Unknown")
+    world.booked("shop/cut-off", "10.0.0.2", "silent")
+    world.pod("shop/fixed", annotations={ANNOTATION + "ipAddrs": '["10.0.0.2"]'}, age=600)
     return world
 
 
 def test_prometheus_scrapes_the_controller_and_evaluates_everything(lab, start, rendered, tmp_path):
+    lab.leases.cut_off.add("silent")
     lab.plant(troubled_world())
     lab.configure(**QUICK)
     controller, port = start(), free_port()
+    controller.wait_for("ipamgc_held_addresses_wanted", 1, node="silent")
     (tmp_path / "rules.yaml").write_text(yaml.safe_dump(rendered["PrometheusRule"]["spec"]))
     configuration = {
-        "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
+        "global": {"scrape_interval": "300ms", "evaluation_interval": "300ms"},
         "rule_files": ["rules.yaml"],
         "scrape_configs": [
             {
@@ -83,6 +89,9 @@ def test_prometheus_scrapes_the_controller_and_evaluates_everything(lab, start, 
         assert pending == {
             ("IpamgcDuplicateAddress", None),
             ("IpamgcUnbookedAddress", None),
+            ("IpamgcAddressesHeld", None),
+            ("IpamgcHeldAddressWanted", None),
+            ("IpamgcPodRequestRefused", "address-taken"),
             ("IpamgcCannotAllocate", "no-matching-pool"),
             ("IpamgcNodeCannotAllocate", "no-matching-pool"),
         }

@@ -7,13 +7,15 @@ import pytest
 from ipamgc import __version__
 from tests.chart.release import pod_spec, the_deployments_pod
 from tests.compatibility.observe import lease_reads
+from tests.lab import product
 from tests.lab.checker import Ipam
 from tests.lab.processes import ROOT, eventually
-from tests.lab.product import QUICK
 from tests.lab.world import World, cni_annotations, sandbox
 from tests.support import LIVE, settles
 
 RELEASES = sorted(file.parent.name for file in ROOT.glob("tests/compatibility/*/facts.json"))
+# These tests often wait for two more passes.
+QUICK = {**product.QUICK, "sync": {"minInterval": "100ms", "fullScanInterval": "300ms"}}
 ENFORCING = {**QUICK, "dryRun": False}
 
 
