@@ -5,18 +5,10 @@ import sys
 import yaml
 
 from tests.chart.manifests import CHART
-from tests.lab.product import IPAMGC, Controller
+from tests.lab.product import Controller
 
 OUR_CRD = "ipamgcconfigs.ipamgc.io"
-# It looks at the chart's ConfigMap more often. tests/operator has the look before each write.
-_PROGRAM = """
-from ipamgc import footprint
-footprint.apply()
-from ipamgc.cli.main import main
-from ipamgc.operator import live_config
-live_config._MANAGED_REREAD_SECONDS = 0.3
-main(prog_name="ipamgc")
-"""
+_EAGER = (sys.executable, "-m", "tests.chart.eager")
 
 
 class Helm:
@@ -41,6 +33,5 @@ def the_deployments_pod(lab):
     (container,) = spec["containers"]
     env = {variable["name"]: variable["value"] for variable in container.get("env", ())}
     kubeconfig = lab.write_kubeconfig("pod", user={"token": token})
-    managed = any(word.startswith("--managed-config") for word in container["args"])
-    program = (sys.executable, "-c", _PROGRAM) if managed else IPAMGC
-    return Controller(lab.folder, kubeconfig, program=program, command=container["args"], env=env)
+    options = {"program": _EAGER, "command": container["args"], "env": env, "forked": True}
+    return Controller(lab.folder, kubeconfig, **options)

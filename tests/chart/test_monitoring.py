@@ -15,8 +15,6 @@ from tests.lab.tools import tool
 from tests.lab.world import ANNOTATION
 from tests.support import leaky_world
 
-UNBUILT = "ipamgc_memory_bytes"
-
 
 @pytest.fixture(scope="module")
 def rendered():
@@ -99,15 +97,11 @@ def test_prometheus_scrapes_the_controller_and_evaluates_everything(lab, start, 
         queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
         expressions = " ".join([*queries, *(rule["expr"] for rule in ALERTS.values())])
         for name in set(re.findall(r"(?:ipamgc|process)_\w+", expressions)):
-            if re.search(UNBUILT, name):
-                continue
             assert ask("query", query=name)["result"], name
         for query in queries:
             # Grafana leaves $cluster empty where no series has that label.
             filled = re.sub(r"\$__\w+", "1m", query).replace("$cluster", "")
             # Nothing shrinks here. test_alerts.py has the time to exhaustion.
-            assert ask("query", query=filled)["result"] or re.search(f"deriv|{UNBUILT}", query), (
-                query
-            )
+            assert ask("query", query=filled)["result"] or "deriv" in query, query
     finally:
         kill(server)

@@ -56,6 +56,7 @@ _QUESTIONS = (
     "check --from /nonexistent",
     "check --no-such-flag",
 )
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _ROUTES = (
     "/metrics /healthz /readyz /debug/findings /debug/memstats /debug/pprof/ /debug/pprof/tasks "
     "/debug/pprof/tasks?debug=1 /debug/pprof/heap?seconds=0 /debug/pprof/profile?seconds=0 "
@@ -227,7 +228,7 @@ def controller(source, lab, folder):
 def chart(folder, values):
     command = [tool("helm"), "template", "gc", folder, "--namespace=ipam", f"--values={values}"]
     facts = {}
-    for body in filter(None, yaml.safe_load_all(subprocess.check_output(command, text=True))):
+    for body in filter(None, yaml.load_all(subprocess.check_output(command, text=True), _LOADER)):
         if body["kind"] == "CustomResourceDefinition":
             del body["spec"]["versions"]
         facts[f"{body['kind']} {body['metadata']['name']}"] = {
