@@ -1,3 +1,4 @@
+import json
 import math
 import os
 import pty
@@ -26,11 +27,27 @@ def invoke(monkeypatch):
 
 
 @pytest.fixture
-def on_terminal():
+def check(invoke, tmp_path):
+    """A world's report, and its text."""
+
+    def run(world):
+        dump = world.save(tmp_path / "dump.json")
+        text = invoke("check", "--from", dump).stdout
+        return json.loads(invoke("check", "--from", dump, "-o", "json").stdout), text
+
+    return run
+
+
+@pytest.fixture
+def on_terminal(tmp_path):
     def run(*arguments, env=None, answer=None):
         """`answer` is typed at the question; None is Ctrl-C."""
         ours, theirs = pty.openpty()
-        plain = {k: v for k, v in environment(TERM="xterm").items() if k != "NO_COLOR"}
+        plain = {
+            k: v
+            for k, v in environment(TERM="xterm", XDG_STATE_HOME=str(tmp_path)).items()
+            if k != "NO_COLOR"
+        }
         command = [*IPAMGC, *map(str, arguments)]
         process = subprocess.Popen(
             command,

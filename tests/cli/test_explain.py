@@ -141,9 +141,19 @@ def test_next_promises_only_what_will_happen(ask, state, options, phrase):
     following = told["addresses"][0]["next"]
     assert phrase in following
     assert ("controller frees" in following) == (not options)
-    assert ("ipamgc release" in following) == ("keep" not in options)
+    assert ("ipamgc release" in told["addresses"][0].get("fix", "")) == ("keep" not in options)
     if "heartbeat_age" in options:
         assert "controller" not in told["findings"][0]["advice"]
+
+
+def test_no_release_is_promised_while_the_breaker_is_open(ask, state):
+    configure(state)
+    for last in range(2, 27):
+        state.booked(f"shop/p{last}", f"10.0.0.{last}", box=f"old-{last}")
+        state.running(f"shop/p{last}", f"10.0.0.{last + 30}")
+    (accused,), (gone,) = ask("10.0.0.2")["addresses"], ask(LEAK)["addresses"]
+    assert accused["next"].startswith("No controller will free it. Releases are paused: 25 of")
+    assert gone["next"].startswith("The controller frees it")
 
 
 def test_a_locked_datastore_stops_a_living_controller(ask, state):
@@ -159,9 +169,9 @@ def test_an_unbooked_address_points_to_repair(ask, state, enabled):
     state.pod("shop/unbooked", ips=["10.0.0.3"], annotations=annotations)
     state.pod("shop/squatter", ips=["10.0.0.4"])
     assert "repair would refuse it: Calico's annotation" in ask("10.0.0.4")["text"]
-    following = ask("10.0.0.3")["addresses"][0]["next"]
-    assert "ipamgc repair --ip 10.0.0.3" in following
-    assert ("The controller repairs it" in following) == enabled
+    (address,) = ask("10.0.0.3")["addresses"]
+    assert address["fix"] == "ipamgc repair --ip 10.0.0.3"
+    assert ("The controller repairs it" in address["next"]) == enabled
 
 
 def test_an_address_is_not_said_to_be_on_offer_or_idle_when_it_is_not(ask, state):
@@ -233,13 +243,14 @@ def test_a_pool_is_retired_step_by_step(ask, state):
     assert (told["safeToDelete"], told["restart"]) == (False, ["shop/unbooked", "shop/web"])
     assert told["remaining"] == {"pod": 2, "leaked": 1, "tunnel": 1}
     assert [step["text"].split()[0] for step in told["steps"]] == [
-        *("Take", "Give", "Disable", "Restart", "Restart", "Free", "Delete")
+        *("Take", "Give", "Disable", "Have", "calico-node", "Free", "Run")
     ]
     assert "no pod could start on node n1; 2 of its pods would get no new address" in told["text"]
-    assert "   kubectl delete pod -n shop unbooked web" in told["lines"]
+    commands = [command for step in told["steps"] for command in step["commands"]]
+    assert commands == ["ipamgc release --pool=pool"]
 
     state.pool("next", "10.1.0.0/32", blockSize=32)
-    assert "only 1 free address for its 2 pods" in ask("10.0.0.0/16")["text"]
+    assert "room for only 1 of its 2 pods" in ask("10.0.0.0/16")["text"]
     state.pool("next", "10.1.0.0/16")
     assert "somewhere else" not in ask("pool/pool")["text"]
 
@@ -263,7 +274,7 @@ def test_a_cidr_counts_only_what_lies_in_it(ask, state):
     state.running("shop/beyond", "10.0.0.40")
     told = ask("10.0.0.0/27")
     assert (told["kind"], told["restart"], told["pools"]) == ("cidr", ["shop/web"], ["pool"])
-    assert told["steps"][-1]["commands"] == [f"ipamgc release --ip {LEAK}"]
+    assert told["steps"][-1]["commands"] == [f"ipamgc release --ip={LEAK}"]
 
 
 def test_a_clash_of_names_keeps_the_older_meaning(ask, state):

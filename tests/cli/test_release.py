@@ -75,13 +75,72 @@ def test_what_is_refused_writes_nothing(lab, proxy, release):
     ("answer", "code", "left"),
     [("y", 0, [LIVE]), ("n", 1, [LIVE, LEAK]), (None, 130, [LIVE, LEAK])],
 )
-def test_it_asks_on_a_terminal(lab, on_terminal, answer, code, left):
+def test_it_asks_on_a_terminal_and_records_its_writes_in_a_file(
+    lab, on_terminal, tmp_path, answer, code, left
+):
     lab.plant(leaky_world())
-    assert (
-        on_terminal("release", "--kubeconfig", lab.kubeconfig, "--grace=0s", answer=answer)[0]
-        == code
+    ended, output = on_terminal(
+        "release", "--kubeconfig", lab.kubeconfig, "--grace=0s", answer=answer
     )
-    assert set(Ipam(lab.api).allocations) == set(left)
+    assert (ended, set(Ipam(lab.api).allocations)) == (code, set(left))
+    records = [path for path in (tmp_path / "ipamgc").glob("*") if str(path) in output]
+    assert ["sequenceNumber" in path.read_text() for path in records] == [True] * (code == 0)
+    assert "sequenceNumber" not in output
+
+
+def test_nothing_is_freed_on_a_node_until_it_is_heard_from_or_fenced(lab, release):
+    state = leaky_world()
+    state.node("n2", ready=True)
+    state.booked("shop/cut-off", "10.0.0.2", "n2")
+    lab.plant(state)
+    lab.leases.cut_off.add("n2")
+    silent = release(*NOW)
+    assert (silent.returncode, set(Ipam(lab.api).allocations)) == (1, {LIVE, "10.0.0.2"})
+    assert "out-of-service" in silent.stdout
+    lab.api.patch("Node", "n2", {"status": world.node("n2", ready="Unknown")["status"]}, "status")
+    held = release("--ip=10.0.0.2", *NOW)
+    (fence,) = (line.split() for line in held.stdout.splitlines() if "kubectl taint" in line)
+    assert (held.returncode, len(Ipam(lab.api).allocations)) == (1, 2)
+    lab.run(*fence)
+    assert release(*NOW).returncode == 0
+    settles(lab, [LIVE])
+
+
+@pytest.mark.parametrize(
+    ("resource", "name", "code", "said"),
+    [
+        ("pods", "gone", 2, "hidden"),
+        ("ipamgcconfigs", "default", 2, "without get on ipamgcconfigs"),
+        ("leases", "n1", 1, "kube-node-lease"),
+    ],
+)
+def test_a_user_who_may_not_see_everything_writes_nothing(
+    lab, proxy, release, resource, name, code, said
+):
+    state = leaky_world()
+    state.booked("shop/also-gone", "10.0.0.2")
+    lab.plant(state)
+    proxy.on("get", resource, faults.answer(403), when=lambda call: call.name == name)
+    done = release("--ip=10.0.0.2", *NOW)
+    assert (done.returncode, proxy.ipam_writes) == (code, [])
+    assert said in " ".join((done.stdout + done.stderr).split())
+
+
+@pytest.mark.parametrize("command", ["release", "repair"])
+@pytest.mark.parametrize("option", ["--namespace", "--node", "--pool", "--ip"])
+def test_an_empty_option_widens_nothing(invoke, command, option):
+    done = invoke(command, option, "", "--yes")
+    assert (done.exit_code, f"'{option}'" in done.stderr) == (2, True)
+
+
+def test_a_block_outside_the_scope_stays_when_its_last_address_goes(lab, release):
+    state = World()
+    state.block("10.0.1.0/26", None)
+    state.booked("shop/gone", "10.0.1.1")
+    lab.plant(state)
+    assert release("--namespace=shop", *NOW).returncode == 0
+    ipam = Ipam(lab.api)
+    assert (set(ipam.allocations), "10-0-1-0-26" in ipam.blocks) == ({LIVE}, True)
 
 
 def test_only_what_was_shown_and_is_still_a_leak_after_the_grace_goes(lab, proxy, release):
