@@ -142,7 +142,8 @@ class PodPoller(Relister):
 
 # Fresh reads cannot show that nobody else claims an address, or that no other block matters.
 _TRUSTED_FROM_CACHE = (ObjectKind.POD, ObjectKind.NODE, ObjectKind.BLOCK, ObjectKind.POOL)
-_CATCH_UP_TIMEOUT_SECONDS = 30
+# A proof may take a whole list.
+_CATCH_UP_TIMEOUT_SECONDS = 120
 
 
 class Following(Enum):

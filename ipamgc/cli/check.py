@@ -449,9 +449,9 @@ def _show_usage(screen: Screen, report: Report, most: int, *, tables: bool) -> N
     screen.table(["POOL", "CIDR", "USAGE", "USED", "FREE", "FREE BLOCKS"], rows)
     screen.more(len(report.pools) - most)
     if found and found.newest:
+        opening = "Still leaking: the" if found.running else "The"
         screen.say(
-            f"The newest leaked address was allocated {_age(found.newest, found)} before "
-            f"{found.as_of}."
+            f"{opening} newest leaked address was allocated {_age(found.newest, found)} ago."
         )
     if not tables:
         return

@@ -114,7 +114,8 @@ def _outside_faults(
 
 def _escaped_the_pools(view: View, pod: Pod) -> bool:
     node = view.node(pod.node)
-    if not (node and node.runs_calico and pod.running and _uses_ipam(view, pod.claim)):
+    on_calico = node and (node.runs_calico or pod.reported[0] in pod.annotated)
+    if not (on_calico and pod.running and _uses_ipam(view, pod.claim)):
         return False
     places = [Span(address, address) for address in pod.reported]
     inside = any(pool_of(view.pools(), p) or view.index.blocks_overlapping(p) for p in places)

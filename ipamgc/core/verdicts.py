@@ -39,6 +39,7 @@ _WHY = {
     "awaiting-address": "its pod exists and has not reported an address yet",
     "handle-in-use": "another address of the same handle is kept",
     "sandbox-lost": "its pod lost this sandbox well after the booking, and is waiting for another",
+    "loss-unconfirmed": "only its node's clock says that the sandbox is lost: restart the pod",
     "node-unreachable": "it would be a leak, but its node has not been heard from",
 }
 
@@ -186,7 +187,9 @@ class Judge(Lookups):
                 claim.stale and claim.pod == allocation.pod for claim in claims
             )
             pod = self.view.pod(allocation.pod) if own else None
-            return SANDBOX_LOST if pod and self._sandbox_is_lost(allocation, pod) else IN_USE
+            if pod and self._sandbox_seems_lost(allocation, pod):
+                return SANDBOX_LOST if pod.loss_confirmed else keep("loss-unconfirmed", 16)
+            return IN_USE
         match allocation.owner:
             case Owner.COOLDOWN:
                 return Verdict(Outcome.COOLDOWN, "cooldown", 3)
@@ -240,15 +243,13 @@ class Judge(Lookups):
             return leak("pod-finished", 8)
         if pod.unreadable:
             return keep("not-in-dump", 7) if pod.unreadable == NOT_IN_DUMP else UNCONFIRMED
-        if self._sandbox_is_lost(allocation, pod):
+        if pod.loss_confirmed and self._sandbox_seems_lost(allocation, pod):
             return SANDBOX_LOST
         return self._living_pod(booking, pod)
 
-    def _sandbox_is_lost(self, allocation: Allocation, pod: Pod) -> bool:
-        """A starting sandbox was booked later, by the node's clock and by a second witness."""
-        if not pod.sandbox_lost_at or not pod.loss_confirmed:
-            return False
-        if pod.unreadable or pod.mirror or pod.node != allocation.node:
+    def _sandbox_seems_lost(self, allocation: Allocation, pod: Pod) -> bool:
+        """By the node's clock alone, on which a starting sandbox is booked later."""
+        if not pod.sandbox_lost_at or pod.unreadable or pod.mirror or pod.node != allocation.node:
             return False
         booked = parse_allocation_time(allocation.timestamp)
         if not booked or (pod.sandbox_lost_at - LOST_AFTER_SECONDS) * NANOSECONDS <= booked:

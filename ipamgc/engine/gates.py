@@ -134,7 +134,9 @@ class Gates:
         info = await self._store.get(ObjectKind.INFO, "default")
         if problem := usability.info_problem(info.record if info else None):
             raise GateShutError(problem)
-        self.check()
+        # A proof by list pauses a watch, and the last look at the cache needs them all running.
+        async with self._proving:
+            self.check()
 
     def check(self, *, writing: bool = False) -> None:
         if problem := self.problem or (

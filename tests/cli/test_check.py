@@ -19,8 +19,8 @@ def leaked(report):
 
 
 def undated(report):
-    """Loading a case moves its timestamps to the present."""
-    return [finding | {"bookedAt": None} for finding in report["findings"]]
+    """Loading a case moves its timestamps to the present, and a live fix names its cluster."""
+    return [finding | {"bookedAt": None, "fix": None} for finding in report["findings"]]
 
 
 @pytest.mark.parametrize("name", cases.CASES)
@@ -54,10 +54,10 @@ def test_a_live_check_gives_what_the_files_give_and_what_kubectl_saves(
             lab.run("kubectl", "get", ",".join(kinds), "-A", "-o", form).stdout
         )
     for saved in ("raw", "json", "yaml"):
-        assert (
-            json.loads(invoke("check", "--from", tmp_path / saved, "-o", "json").stdout)["findings"]
-            == live["findings"]
-        )
+        found = json.loads(invoke("check", "--from", tmp_path / saved, "-o", "json").stdout)
+        assert [f | {"fix": ""} for f in found["findings"]] == [
+            f | {"fix": ""} for f in live["findings"]
+        ]
 
 
 def test_the_reference_cluster_gives_its_published_figures(invoke, tmp_path):

@@ -168,7 +168,9 @@ def test_leaks_are_grouped_by_source_and_old_debris_is_told_from_a_running_leak(
         "undated": 1,
     }
     assert report["findings"][0]["bookedAt"] == sources["newest"]
-    assert "The newest leaked address was allocated 10m before" in text.replace("9m", "10m")
+    assert "Still leaking: the newest leaked address was allocated 10m ago" in text.replace(
+        "9m", "10m"
+    )
     assert "shop/db 2 2 40d 40d old" in " ".join(text.split()).replace("39d", "40d")
 
 

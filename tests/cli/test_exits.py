@@ -28,7 +28,7 @@ def raising(error):
 @pytest.mark.parametrize("stage", ["callback", "parse_args"])
 def test_a_bug_in_any_command(invoke, monkeypatch, name, stage):
     monkeypatch.setattr(main.commands[name], stage, raising(KeyError("a\x1b[31m\nb")))
-    done = invoke(name, *(["n1"] if name == "explain" else []))
+    done = invoke(name, *(["/n1"] if name in ("explain", "debug") else []))
     (line,) = done.stderr.splitlines()
     assert (done.exit_code, done.stdout, line.isprintable()) == (2, "", True)
     assert "Unexpected error" in line

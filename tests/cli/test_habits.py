@@ -89,7 +89,7 @@ def test_a_dump_has_no_context(invoke, dump):
     assert invoke("check", "--from", dump, "--context=a", "--context=b").exit_code == 2
 
 
-@pytest.mark.parametrize("name", sorted(main.commands.keys() - {"check", "crd"}))
+@pytest.mark.parametrize("name", sorted(main.commands.keys() - {"check", "crd", "debug"}))
 def test_every_other_command_refuses_several_contexts(invoke, name):
     done = invoke(name, *(["n1"] if name == "explain" else []), "--context=a", "--context=b")
     assert (done.exit_code, "give --context once" in done.stderr) == (2, True)
@@ -132,6 +132,8 @@ def test_several_contexts(lab, proxy, invoke, tmp_path):
     assert (done.exit_code, done.stderr.startswith("ipamgc: nowhere: ")) == (2, True)
     assert (check(*two).exit_code, check(*two, "--fail-on=empty-block").exit_code) == (1, 0)
     first, _, failed = json.loads(check(*two, "--context=x", "-o", "json").stdout)["clusters"]
+    assert "--context=lab" in first["findings"][0].pop("fix")
+    del alone["findings"][0]["fix"]
     assert (first.keys(), first["findings"]) == (alone.keys(), alone["findings"])
     assert (failed["context"], "no context named" in failed["error"]) == ("x", True)
 

@@ -17,6 +17,7 @@ from tests.support import findings, surveyed, verdicts
 
 IP, OTHER, POD = "10.0.0.1", "10.0.0.2", "shop/app"
 LOST, IN_USE = ("leak", "sandbox-lost", 16), ("keep", "in-use", 2)
+IN_DOUBT = ("keep", "loss-unconfirmed", 16)
 HOUR = 3600
 
 
@@ -37,9 +38,15 @@ def test_a_sandbox_is_lost_only_if_it_went_down_well_after_the_booking(booked_ag
     assert verdicts(rebooted(booked_ago)[0])[IP] == verdict
 
 
-@pytest.mark.parametrize(("added", "verdict"), [(HOUR, LOST), (655, IN_USE), (595, IN_USE)])
+@pytest.mark.parametrize(("added", "verdict"), [(HOUR, LOST), (655, IN_DOUBT), (595, IN_DOUBT)])
 def test_a_step_of_the_node_s_clock_condemns_nothing_without_the_api_server_s(added, verdict):
     assert verdicts(rebooted(added=added)[0])[IP] == verdict
+
+
+def test_without_managed_fields_there_is_no_second_witness():
+    world, pod = rebooted()
+    del pod["metadata"]["managedFields"]
+    assert verdicts(world)[IP] == IN_DOUBT
 
 
 def test_a_lost_sandbox_is_held_on_a_node_that_is_not_ready():
@@ -79,7 +86,6 @@ def attributes(world):
 
 
 DOUBTS = {
-    "no managedFields": lambda world, pod: pod["metadata"].pop("managedFields"),
     "node gone": lambda world, pod: world.remove("Node", "n1"),
     "status has it": lambda world, pod: pod["status"].update(pod_status([IP])),
     "sandbox up": lambda world, pod: pod["status"]["conditions"][0].update(status="True"),
