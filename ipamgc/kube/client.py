@@ -9,7 +9,7 @@ import ssl
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import aiohttp
 import msgspec
@@ -146,7 +146,8 @@ class Client:
                             _METHODS.get(verb, "GET"),
                             self.credentials.host + path,
                             query_params=dict(query or {}),
-                            headers=_joined(headers, identity),
+                            # Impersonate-Group may repeat, which a dict would lose.
+                            headers=cast(Any, CIMultiDict(identity, **headers)),
                             body=body,
                             _preload_content=False,
                         )
@@ -238,11 +239,6 @@ class Client:
         if body.get("kind") != "APIResourceList":
             raise ApiError(f"get {resource.root}: the reply is not an APIResourceList")
         return {entry["name"] for entry in body.get("resources") or ()}
-
-
-def _joined(*headers: Mapping[str, str]) -> Any:
-    """Impersonate-Group may repeat, which a dict would lose."""
-    return CIMultiDict(pair for some in headers for pair in some.items())
 
 
 async def _read(response: aiohttp.ClientResponse) -> bytes:

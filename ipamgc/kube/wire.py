@@ -5,6 +5,7 @@ that no error page or cut-off body can pass for an empty list.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import msgspec
@@ -59,9 +60,9 @@ class Event(NamedTuple):
 
 
 class _Meta(msgspec.Struct):
-    resourceVersion: str = ""
+    version: str = msgspec.field(default="", name="resourceVersion")
     next: str = msgspec.field(default="", name="continue")
-    remainingItemCount: int = 0
+    remaining: int = msgspec.field(default=0, name="remainingItemCount")
 
 
 class _Object(msgspec.Struct):
@@ -101,39 +102,38 @@ def _unwrap(body: bytes) -> tuple[str, bytes]:
     return unknown.type.kind, unknown.raw
 
 
-def read_page(body: bytes, *, protobuf: bool, kind: str) -> Page:
+@contextmanager
+def _reading_a_list(kind: str) -> Iterator[None]:
     try:
-        if protobuf:
-            wrapped = _parse("WrappedList", body)
-            found, message = wrapped.type.kind, wrapped.list
-            version, token, items = message.metadata.version, message.metadata.next, message.items
-            remaining = message.metadata.remaining
-        else:
-            listed = _decode_list(body)
-            found, items = listed.kind, listed.items or ()
-            version, token = listed.metadata.resourceVersion, listed.metadata.next
-            remaining = listed.metadata.remainingItemCount
+        yield
     except _UNDECODABLE as error:
         raise ApiError(f"the reply is not a {kind}List: {error}") from None
-    if found != f"{kind}List" or not version:
+
+
+def read_page(body: bytes, *, protobuf: bool, kind: str) -> Page:
+    with _reading_a_list(kind):
+        if protobuf:
+            wrapped = _parse("WrappedList", body)
+            found, listed = wrapped.type.kind, wrapped.list
+        else:
+            listed = _decode_list(body)
+            found = listed.kind
+    meta = listed.metadata
+    if found != f"{kind}List" or not meta.version:
         raise ApiError(f"the reply is not a {kind}List")
-    return Page(version, token, items, protobuf, len(body), remaining)
+    return Page(meta.version, meta.next, listed.items or (), protobuf, len(body), meta.remaining)
 
 
 def read_items(body: bytes, kind: str) -> Sequence[Raw]:
     """The items of a JSON list whose kind and version are still to come."""
-    try:
+    with _reading_a_list(kind):
         return _decode_items(body).items
-    except _UNDECODABLE as error:
-        raise ApiError(f"the reply is not a {kind}List: {error}") from None
 
 
 def read_list_head(prefix: bytes, metadata: bytes, kind: str) -> str:
     """The version of a protobuf list, from the parts that come before its items."""
-    try:
+    with _reading_a_list(kind):
         found, meta = _unwrap(prefix)[0], _PB["ListMeta"].FromString(metadata)
-    except _UNDECODABLE as error:
-        raise ApiError(f"the reply is not a {kind}List: {error}") from None
     if found != f"{kind}List" or not meta.version or meta.next:
         raise ApiError(f"the reply is not a whole {kind}List")
     return str(meta.version)
@@ -154,7 +154,7 @@ def read_event(frame: bytes, *, protobuf: bool, kind: str) -> Event:
                 raise status_error("watch", 0, bytes(decoded.object))
             header = _decode_object(decoded.object)
             found = header.kind
-            event = Event(decoded.type, header.metadata.resourceVersion, decoded.object)
+            event = Event(decoded.type, header.metadata.version, decoded.object)
     except _UNDECODABLE as error:
         raise ApiError(f"unreadable {kind} watch event: {error}") from None
     known = event.type in ("ADDED", "MODIFIED", "DELETED", "BOOKMARK")

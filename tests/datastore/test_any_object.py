@@ -84,7 +84,7 @@ def mutated(chance, body):
 
 async def a_pass(surveyor, changes):
     await surveyor.survey(changes.take())
-    usability.datastore_problem(surveyor.cache, host_local=False)
+    usability.datastore_problem(surveyor.cache)
     found = [entry.finding for entry in surveyor.ledger]
     said = [(f.as_json(), f.traits.advice) for f in found if f.kind in REPORTED]
     json.dumps([said, diagnose(found, surveyor.uses)], ensure_ascii=False).encode()

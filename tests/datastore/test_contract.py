@@ -42,7 +42,7 @@ def populated():
     state.pod("shop/waiting", "n-2")
     only_annotated = world.cni_annotations(["10.0.1.4"], world.sandbox("x"))
     state.pod("shop/pulling", annotations=only_annotated)
-    world.sandbox_down(state.pod("shop/lost", annotations=only_annotated), 5)
+    world.sandbox_down(state.pod("shop/lost", annotations=only_annotated), 5, added=5)
     blank = {f"{world.ANNOTATION}podIP": "", f"{world.ANNOTATION}podIPs": ""}
     world.sandbox_down(state.pod("shop/stale", ips=["10.0.1.5"], annotations=blank), 5)
     for body in state.of_kind("Pod", "Node"):
@@ -167,6 +167,10 @@ async def feeds_are_current_when_they_say_so(subject):
 
     async def caught_up():
         moment = monotonic()
+        await asyncio.gather(*(feed.current(moment) for feed in feeds))
+        # On etcd, the blocks that name a deleted Calico Node are read again.
+        while any("name has changed" in feed.problem for feed in feeds):
+            await asyncio.sleep(0.01)
         await asyncio.gather(*(feed.current(moment) for feed in feeds))
         assert [(f.problem, f.current_as_of >= moment) for f in feeds] == [("", True)] * 3
 

@@ -30,11 +30,6 @@ def some(chance, choices):
     return {key: chance.choice(values) for key, values in choices.items() if chance.random() < 0.5}
 
 
-def managed(manager, fields, age):
-    entry = {"operation": "Update", "subresource": "status", "fieldsType": "FieldsV1"}
-    return entry | {"manager": manager, "fieldsV1": fields, "time": world.rfc3339(age)}
-
-
 def random_pod(chance, number):
     keys = ("podIP", "podIPs", "containerID", "ipAddrs", "ipAddrsNoIpam")
     annotations = {ANNOTATION + key: ["", *TEXTS] for key in keys}
@@ -53,17 +48,13 @@ def random_pod(chance, number):
     )
     body["metadata"].update(some(chance, {"deletionTimestamp": [world.rfc3339()]}))
     if chance.random() < 0.7:
-        status = world.sandbox_down(body, number, has_run=chance.random() < 0.7)["status"]
+        status = world.sandbox_down(
+            body, number, has_run=chance.random() < 0.7, added=chance.choice([0, 900])
+        )["status"]
         status["conditions"][0]["status"] = chance.choice(["False", "False", "True"])
         states = [[{"name": "init", "state": {state: {}}}] for state in ("running", "terminated")]
         status.update(some(chance, {"initContainerStatuses": states}))
         status["conditions"].append({"type": "Ready", "status": chance.choice(["True", "False"])})
-        reported = {"f:status": {"f:conditions": {'k:{"type":"PodReadyToStartContainers"}': {}}}}
-        added = {"f:metadata": {"f:annotations": {f"f:{ANNOTATION}containerID": {}}}}
-        body["metadata"]["managedFields"] = [
-            managed(manager, fields, chance.choice([0, 600]))
-            for manager, fields in (("kubelet", reported), ("calico", added))
-        ]
     owner = {"apiVersion": "v1", "name": "o", "uid": "1", "controller": chance.random() < 0.8}
     owners = [[owner | {"kind": kind}] for kind in ("ReplicaSet", "StatefulSet", "Job")]
     body["metadata"].update(some(chance, {"ownerReferences": owners}))

@@ -191,10 +191,13 @@ async def test_a_loss_is_confirmed_only_of_a_sandbox_that_was_seen_running(lab, 
     lab.etcd.plant(down[2:])
     async with following() as followed:
         key, value = endpoint(names[1], host_of("n1"), ["10.0.0.12/32"], world.sandbox("second"))
-        lab.etcd.plant(down[:2])
+        # The status may keep the address for a while, and the new sandbox may get the same one.
+        lab.etcd.plant(world.sandbox_down(pod, 600) for pod in running[:2])
         await followed.until_current()
         for entry in ((key, None), (key, value)):
             lab.etcd.write(as_text([entry]))
+        await followed.until_current()
+        lab.etcd.plant(down[:2])
         await followed.until_current()
         cached = [followed.cache.pod(name) for name in names]
         assert [(bool(pod.sandbox_lost_at), pod.loss_confirmed) for pod in cached] == [

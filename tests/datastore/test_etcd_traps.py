@@ -5,7 +5,6 @@ import sys
 
 import pytest
 
-from tests.e2e.test_crashes import REPAIRING
 from tests.lab import cases, world
 from tests.lab.calico_etcd import IPAM, as_text, calico_node, endpoint, host_of
 from tests.lab.checker import Ipam
@@ -164,7 +163,7 @@ def test_hosts_that_the_cluster_cannot_vouch_for_are_left_alone(lab, proxy, star
         ("10.0.8.0", "unallocated-address"),
     ]
     held = Ipam(lab.api).allocations.keys() - {LEAK}
-    lab.configure(**REPAIRING, dryRun=False)
+    lab.configure(**QUICK, repair={"enabled": True, "gracePeriod": "100ms"}, dryRun=False)
     controller = start()
     eventually(lambda: Ipam(lab.api).allocations.keys() == held)
     controller.passes()
@@ -260,7 +259,8 @@ def test_a_dump_gives_the_verdicts_of_the_live_cluster(lab, command, check, tmp_
     put(lab, (f"{IPAM}handle/Orphan", {"block": {}}))
     live = check()
     (tmp_path / "dump.json").write_text(command("dump").stdout)
-    assert check("--from", tmp_path / "dump.json") == live
+    # A dump holds endpoints only as a part of their pods.
+    assert check("--from", tmp_path / "dump.json") == [f for f in live if f[1] != "stale-endpoint"]
     assert ("Orphan", "orphan-handle", "unused") in live
     assert len(live) > len(cases.expected("released"))
 

@@ -1,8 +1,9 @@
 """Nodes and Namespaces, which pools select by label, from JSON or protobuf into slim records."""
 
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from sys import intern
+from typing import Any
 
 from google.protobuf.message import DecodeError
 from msgspec import Struct, json
@@ -98,19 +99,19 @@ _PB = declare(
     Meta={
         "name": (1, "string"),
         "uid": (5, "string"),
-        "created": (8, "Time"),
+        "creationTimestamp": (8, "Time"),
         "labels": (11, "map"),
         "annotations": (12, "map"),
     },
     Taint={"key": (1, "string")},
     Spec={
-        "cidr": (1, "bytes"),
+        "podCIDR": (1, "string"),
         "unschedulable": (4, "bool"),
         "taints": (5, "[]Taint"),
-        "cidrs": (7, "[]bytes"),
+        "podCIDRs": (7, "[]string"),
     },
-    Condition={"type": (1, "string"), "status": (2, "string"), "changed": (4, "Time")},
-    Address={"type": (1, "string"), "address": (2, "bytes")},
+    Condition={"type": (1, "string"), "status": (2, "string"), "lastTransitionTime": (4, "Time")},
+    Address={"type": (1, "string"), "address": (2, "string")},
     Status={"conditions": (4, "[]Condition"), "addresses": (5, "[]Address")},
     Node={"metadata": (1, "Meta"), "spec": (2, "Spec"), "status": (3, "Status")},
     Namespace={"metadata": (1, "Meta")},
@@ -124,35 +125,31 @@ def _calico_labels(annotations: Mapping[str, str]) -> dict[str, str]:
         return {}
 
 
-def _node(
-    name: str,
-    labels: Mapping[str, str],
-    annotations: Mapping[str, str],
-    *,
-    uid: str,
-    created: int | None,
-    readiness: tuple[str, int] | None,
-    taints: set[str],
-    schedulable: bool,
-    pod_cidrs: Iterable[str],
-    internal: Iterable[str],
-) -> Node:
-    """`readiness` is the Ready condition's status, and when that last changed."""
+def _seconds(time: Any) -> int:
+    return (parse_rfc3339(time or "") if isinstance(time, str | None) else time.seconds) or 0
+
+
+def _node(found: Any, labels: Mapping[str, str], annotations: Mapping[str, str]) -> Node:
+    """`found` is the JSON struct or the protobuf message, whose fields have the same names."""
+    meta, spec, status = found.metadata, found.spec or _Spec(), found.status or _Status()
+    conditions = (c for c in status.conditions or () if c.type == "Ready")
+    readiness = next(((str(c.status), _seconds(c.lastTransitionTime)) for c in conditions), None)
+    taints = {taint.key for taint in spec.taints or ()}
     ready, fenced = bool(readiness and readiness[0] == "True"), not taints.isdisjoint(_FENCES)
-    migrating = labels.get(_MIGRATION_LABEL, "calico") != "calico"
     virtual = _VIRTUAL_KUBELET in taints or labels.get("type") == "virtual-kubelet"
+    internal = (str(a.address) for a in status.addresses or () if a.type == "InternalIP")
     node = Node(
-        name=intern(name),
-        migrating_from_flannel=migrating,
+        name=intern(required(meta.name)),
+        migrating_from_flannel=labels.get(_MIGRATION_LABEL, "calico") != "calico",
         ready=ready,
-        schedulable=schedulable,
+        schedulable=not spec.unschedulable,
         windows=labels.get("kubernetes.io/os") == "windows",
         labels=Labels.of({**_calico_labels(annotations), **labels}),
-        pod_cidrs=tuple(filter(None, pod_cidrs)),
-        created=created or None,
+        pod_cidrs=tuple(str(cidr) for cidr in spec.podCIDRs or [spec.podCIDR] if cidr),
+        created=_seconds(meta.creationTimestamp) or None,
         unreachable=readiness is not None and not ready and not fenced,
         fenced=fenced and not ready,
-        epoch=zlib.crc32(f"{uid} {readiness}".encode()),
+        epoch=zlib.crc32(f"{meta.uid} {readiness}".encode()),
         addresses=listed_addresses(internal)[0],
         other_network=virtual or _FLANNEL in annotations,
     )
@@ -182,22 +179,7 @@ def with_calico_annotations(node: Node, annotations: Mapping[str, str]) -> Node:
 
 
 def node_from_json(node: NodeJson) -> Node:
-    meta, spec, status = node.metadata, node.spec or _Spec(), node.status or _Status()
-    ready = next((c for c in status.conditions or () if c.type == "Ready"), None)
-    return _node(
-        meta.name,
-        meta.labels or {},
-        meta.annotations or {},
-        uid=meta.uid,
-        created=parse_rfc3339(meta.creationTimestamp or ""),
-        readiness=None
-        if ready is None
-        else (str(ready.status), parse_rfc3339(ready.lastTransitionTime or "") or 0),
-        taints={taint.key for taint in spec.taints or ()},
-        internal=[a.address for a in status.addresses or () if a.type == "InternalIP"],
-        schedulable=not spec.unschedulable,
-        pod_cidrs=spec.podCIDRs or [spec.podCIDR or ""],
-    )
+    return _node(node, node.metadata.labels or {}, node.metadata.annotations or {})
 
 
 def node_from_protobuf(raw: Raw) -> Node:
@@ -206,20 +188,7 @@ def node_from_protobuf(raw: Raw) -> Node:
     except DecodeError as error:
         claims = salvage_addresses(bytes(raw).decode("latin-1"))
         return Node(name=identify(raw)[1], unreadable=str(error), claims=claims)
-    ready = next((c for c in node.status.conditions if c.type == "Ready"), None)
-    internal = (a.address for a in node.status.addresses if a.type == "InternalIP")
-    return _node(
-        required(node.metadata.name),
-        texts(node.metadata.labels),
-        texts(node.metadata.annotations, ANNOTATIONS),
-        uid=node.metadata.uid,
-        created=node.metadata.created.seconds,
-        readiness=None if ready is None else (ready.status, ready.changed.seconds),
-        taints={taint.key for taint in node.spec.taints},
-        internal=[address.decode(errors="replace") for address in internal],
-        schedulable=not node.spec.unschedulable,
-        pod_cidrs=[cidr.decode(errors="replace") for cidr in node.spec.cidrs or [node.spec.cidr]],
-    )
+    return _node(node, texts(node.metadata.labels), texts(node.metadata.annotations, ANNOTATIONS))
 
 
 def _namespace(name: str, labels: Mapping[str, str], annotations: Mapping[str, str]) -> Namespace:

@@ -4,7 +4,6 @@ import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
 import msgspec
@@ -167,7 +166,8 @@ def merged(pod: Pod, own: Sequence[Endpoint], earlier: Callable[[str], Pod | Non
     claims = pod.claims if pod.claims == annotated else tuple(sorted({*pod.claims, *annotated}))
     stale_status = bool(pod.sandbox_down and pod.reported and not annotated)
     lost_at = pod.sandbox_lost_at if claims or sandbox else None
-    withdrawn = not pod.reported and sandbox and _was_reported(sandbox, earlier(pod.name))
+    is_up = pod.reported and not pod.sandbox_down
+    was_up = not is_up and sandbox and _was_up(sandbox, earlier(pod.name))
     return replace(
         pod,
         unreadable=pod.unreadable or problem,
@@ -177,18 +177,19 @@ def merged(pod: Pod, own: Sequence[Endpoint], earlier: Callable[[str], Pod | Non
         stale_status=stale_status,
         sandbox_lost_at=lost_at,
         request=pod.request if stale_status or not pod.reported else None,
-        loss_confirmed=bool(withdrawn or (lost_at and not annotated)),
+        loss_confirmed=bool(was_up or (lost_at and not annotated)),
     )
 
 
-def _was_reported(sandbox: str, earlier: Pod | None) -> bool:
-    """Whether we saw the kubelet report this sandbox's address, so that it is no new one.
+def _was_up(sandbox: str, earlier: Pod | None) -> bool:
+    """Whether we saw the kubelet report this sandbox as up, so that it is no new one.
 
     Nothing in etcd shows that without the node's clock: a new sandbox's endpoint is made anew.
     """
     if earlier is None or earlier.sandbox != sandbox:
         return False
-    return earlier.loss_confirmed or bool({*earlier.reported} & {*earlier.annotated})
+    agreed = not {*earlier.reported}.isdisjoint(earlier.annotated)
+    return earlier.loss_confirmed or (agreed and not earlier.sandbox_down)
 
 
 def annotate(body: dict[str, Any], pod: Pod) -> None:
@@ -209,26 +210,22 @@ def _unmerged(pod: Pod) -> Pod:
     return replace(pod, sandbox="", annotated=(), stale_status=False)
 
 
-class Witness(Enum):
-    """What a pod says to whether this etcd is its cluster's."""
-
-    AGREES = auto()
-    DISAGREES = auto()
-    SILENT = auto()
-
-
-def witness(pod: Pod) -> Witness:
+def agrees(pod: Pod) -> bool | None:
+    """Whether the pod shows this etcd to be its cluster's. None if it shows nothing."""
     if pod.annotated and (not pod.reported or set(pod.annotated) & set(pod.reported)):
-        return Witness.AGREES
-    holds = pod.reported and not pod.sandbox_down and not pod.terminating
-    return Witness.DISAGREES if holds else Witness.SILENT
+        return True
+    return False if pod.reported and not pod.sandbox_down and not pod.terminating else None
 
 
-def mismatch(witnesses: Counter[Witness], endpoints: int) -> str:
+# How many pods give each of those answers.
+Votes = Counter[bool | None]
+
+
+def mismatch(votes: Votes, endpoints: int) -> str:
     """Two clusters may well have the same node names, but hardly the same pods and addresses."""
-    if witnesses[Witness.DISAGREES] > witnesses[Witness.AGREES]:
+    if votes[False] > votes[True]:
         return "Most running pods have no WorkloadEndpoint with their address in etcd"
-    if endpoints and not witnesses[Witness.AGREES]:
+    if endpoints and not votes[True]:
         return "No WorkloadEndpoint in etcd is of a pod of this cluster"
     return ""
 
@@ -242,17 +239,17 @@ class PodJoin:
         # By pod's name, the addresses of endpoints that are not that pod's own.
         self.strays: dict[str, tuple[Address, ...]] = {}
         # None until a list is whole.
-        self._witnesses: Counter[Witness] | None = None
+        self._votes: Votes | None = None
         # Of the pods that `_unmerged` would get wrong.
         self._originals: dict[str, Pod] = {}
         # None but during a list.
-        self._listed: Counter[Witness] | None = None
+        self._listed: Votes | None = None
         self._listing = 0
         self._postponed: set[str] = set()
 
     @property
     def mismatch(self) -> str:
-        return "" if self._witnesses is None else mismatch(self._witnesses, self.endpoints.count)
+        return "" if self._votes is None else mismatch(self._votes, self.endpoints.count)
 
     def begin_generation(self) -> None:
         # The list will bring every pod, with its endpoint as it is by then.
@@ -263,13 +260,13 @@ class PodJoin:
     def put_all(self, records: Sequence[Pod]) -> None:
         assert self._listed is not None
         pods = [*map(self._merge, records)]
-        self._listed.update(map(witness, pods))
+        self._listed.update(map(agrees, pods))
         self.endpoints.mark_met(pods, self._listing)
         self.sink.put_all(pods)
 
     def sweep(self) -> Iterator[object]:
         yield from self.sink.sweep()
-        self._witnesses, self._listed = self._listed, None
+        self._votes, self._listed = self._listed, None
         self._postponed |= self.endpoints.pods_not_met(self._listing)
         while self._postponed:
             self._merge_again(name := self._postponed.pop())
@@ -309,7 +306,7 @@ class PodJoin:
         if self._listed is not None:
             # Putting a pod now would tell the sink that the list has it.
             self._postponed.add(name)
-        elif self._witnesses is None:
+        elif self._votes is None:
             return
         elif old := self.sink.get(name):
             self._replace(old, self._merge(self._originals.get(name) or _unmerged(old)))
@@ -317,13 +314,13 @@ class PodJoin:
             self._sort_endpoints(name, None)
 
     def _replace(self, old: Pod | None, new: Pod | None) -> None:
-        assert self._witnesses is not None
+        assert self._votes is not None
         if old == new:
             return
         if old:
-            self._witnesses[witness(old)] -= 1
+            self._votes[agrees(old)] -= 1
         if new:
-            self._witnesses[witness(new)] += 1
+            self._votes[agrees(new)] += 1
             self.sink.put(new)
         elif old:
             self.sink.discard(old)

@@ -4,7 +4,6 @@ Pods and Nodes come from the API server, each with its other half from etcd.
 """
 
 import asyncio
-from collections import Counter
 from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing, asynccontextmanager
 from typing import Any, cast
@@ -152,15 +151,15 @@ class EtcdDatastore(ApiObjects):
             raise SetupError(_NO_NODE)
 
     async def _pod_bodies(self) -> AsyncIterator[Body]:
-        endpoints, witnesses = pods.Endpoints(lambda pod: None), Counter[pods.Witness]()
+        endpoints, votes = pods.Endpoints(lambda pod: None), pods.Votes()
         await list_all(self._etcd, keys.ENDPOINTS, endpoints)
         async for body in super().bodies(ObjectKind.POD):
             pod = POD_WITHOUT_ENDPOINT.from_body(body)
             pod = self._merged(pod, endpoints.of(pod.name))
-            witnesses[pods.witness(pod)] += 1
+            votes[pods.agrees(pod)] += 1
             pods.annotate(body, pod)
             yield body
-        if mismatch := pods.mismatch(witnesses, endpoints.count):
+        if mismatch := pods.mismatch(votes, endpoints.count):
             raise SetupError(f"{mismatch}: {_ADVICE}")
 
     async def pods_on(self, node: str) -> list[Pod]:
