@@ -12,7 +12,7 @@ from structlog.testing import capture_logs
 from ipamgc.cache import usability
 from ipamgc.cache.changes import Changes
 from ipamgc.core.catalogue import REPORTED
-from ipamgc.core.diagnosis import diagnose
+from ipamgc.core.diagnosis import Relief, diagnose
 from ipamgc.core.model import ObjectKind
 from ipamgc.datastore.decoders import codecs
 from ipamgc.engine.survey import Surveyor
@@ -87,7 +87,7 @@ async def a_pass(surveyor, changes):
     usability.datastore_problem(surveyor.cache)
     found = [entry.finding for entry in surveyor.ledger]
     said = [(f.as_json(), f.traits.advice) for f in found if f.kind in REPORTED]
-    json.dumps([said, diagnose(found, surveyor.uses)], ensure_ascii=False).encode()
+    json.dumps([said, diagnose(found, surveyor.uses, Relief(), [])], ensure_ascii=False).encode()
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -224,6 +224,7 @@ async def until_current(follower):
         await asyncio.sleep(0.05)
 
 
+@pytest.mark.lab
 async def test_another_member_takes_over_and_a_replaced_etcd_is_listed_anew(members):
     urls, hosts = [new_url() for _ in range(3)], Hosts()
     processes = members(urls)
@@ -273,6 +274,7 @@ async def first_answer(options):
             await asyncio.sleep(0.1)
 
 
+@pytest.mark.lab
 @pytest.mark.parametrize("setup", ["no-gateway", "server-only-certificate", "http-elsewhere"])
 async def test_etcd_as_people_run_it(tmp_path, setup):
     url, files, flags = new_url(), ("", "", ""), "--enable-grpc-gateway=false"
