@@ -5,6 +5,7 @@ import json
 import random
 from unittest.mock import Mock
 
+import msgspec
 import pytest
 import urllib3
 from structlog.testing import capture_logs
@@ -87,7 +88,8 @@ async def a_pass(surveyor, changes):
     usability.datastore_problem(surveyor.cache)
     found = [entry.finding for entry in surveyor.ledger]
     said = [(f.as_json(), f.traits.advice) for f in found if f.kind in REPORTED]
-    json.dumps([said, diagnose(found, surveyor.uses, Relief(), [])], ensure_ascii=False).encode()
+    diagnosis = msgspec.to_builtins(diagnose(found, surveyor.uses, Relief(), []))
+    json.dumps([said, diagnosis], ensure_ascii=False).encode()
 
 
 @pytest.mark.parametrize("seed", range(4))
