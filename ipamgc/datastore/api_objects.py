@@ -107,7 +107,9 @@ class ApiObjects:
 
     def listing(self, kind: ObjectKind) -> Listing[Any]:
         codec = self._codecs[kind]
-        return Listing(self._resources[kind], codec.from_json, codec.from_protobuf)
+        return Listing(
+            self._resources[kind], codec.from_json, codec.message and codec.from_protobuf
+        )
 
     def feed(self, kind: ObjectKind, sink: Sink[Any], health_changed: asyncio.Event) -> Feed:
         return Reflector(

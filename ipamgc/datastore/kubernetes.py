@@ -19,7 +19,7 @@ from ipamgc.datastore.api_objects import (
     read_if_allowed,
     variable_of,
 )
-from ipamgc.datastore.decoders import codecs
+from ipamgc.datastore.decoders.codecs import CODECS
 from ipamgc.datastore.decoders.metadata import CALICO
 from ipamgc.datastore.protocol import BeforeSend, Stored
 from ipamgc.errors import ApiError, ConflictError, GoneError, SetupError
@@ -89,7 +89,7 @@ async def _group_in_use(client: Client) -> CalicoApi | None:
 
     async def info(api: CalicoApi) -> ClusterInfo | None:
         body = await client.get_if_served(api.resources[ObjectKind.INFO], "default")
-        return None if body is None else codecs.INFO.from_body(body)
+        return None if body is None else CODECS[ObjectKind.INFO].from_body(body)
 
     if v1_is_abandoned(await info(V1)):
         return V3

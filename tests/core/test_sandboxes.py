@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from ipamgc.core.model import ObjectKind
 from ipamgc.datastore.decoders import codecs
 from tests.lab.world import (
     ANNOTATION,
@@ -197,7 +198,7 @@ def test_an_unscheduled_pod_s_annotations_claim_nothing():
 @pytest.mark.parametrize("separator", [",", " "])
 def test_a_flood_of_words_that_are_no_addresses_is_past_the_limit_too(separator):
     junk = separator.join(f"999.0.{n >> 8}.{n & 255}" for n in range(2000))
-    pod = codecs.POD.from_body(
+    pod = codecs.CODECS[ObjectKind.POD].from_body(
         World().pod(POD, annotations={ANNOTATION + "podIPs": f"{IP},{junk}"})
     )
     assert (pod.claims, "more than 256" in pod.unreadable) == ((), True)

@@ -7,7 +7,7 @@ from structlog.testing import capture_logs
 from ipamgc.core.addresses import parse_address
 from ipamgc.core.model import ObjectKind
 from ipamgc.datastore import kubernetes
-from ipamgc.datastore.decoders import codecs, pods
+from ipamgc.datastore.decoders import codecs
 from ipamgc.datastore.kubernetes import KubernetesDatastore
 from ipamgc.kube.client import Client
 from ipamgc.kube.target import Target
@@ -117,7 +117,7 @@ def test_a_pod_that_will_not_decode_keeps_its_allocations_and_any_address_in_it(
 
 def test_a_protobuf_pod_that_will_not_decode_is_a_doubt():
     named, broken_status = b"\x0a\x07\x0a\x01p\x1a\x02ns", b"\x1a\x0a\x32\x7f10.0.0.7"
-    pod = pods.pod_from_protobuf(named + broken_status)
+    pod = codecs.CODECS[ObjectKind.POD].from_protobuf(named + broken_status)
     assert (pod.name, bool(pod.unreadable), pod.claims) == (
         "ns/p",
         True,
@@ -130,7 +130,9 @@ def test_an_undecodable_object_is_counted_and_logged_once():
     with capture_logs() as lines:
         for junk in ("a", ["b"]):
             cache.handle_table.put(
-                codecs.HANDLE.from_body(world.calico("IPAMHandle", "h", block=junk))
+                codecs.CODECS[ObjectKind.HANDLE].from_body(
+                    world.calico("IPAMHandle", "h", block=junk)
+                )
             )
     assert (cache.handle_table.unreadable, len(lines)) == (1, 1)
     cache.handle_table.remove("h")
@@ -140,12 +142,15 @@ def test_an_undecodable_object_is_counted_and_logged_once():
 @pytest.mark.parametrize("raw", [b"[]", b"{}", b'{"metadata": {"name": 7}}', b"{", b"[" * 5000])
 def test_an_object_with_no_name_is_an_error(raw):
     with pytest.raises(ValueError):  # noqa: PT011
-        codecs.POD.from_json(raw)
+        codecs.CODECS[ObjectKind.POD].from_json(raw)
 
 
 def test_sequence_numbers_above_2_to_the_53_are_exact():
     raw = json.dumps(leaky_world().of_kind("IPAMBlock")[0]).encode()
-    sequences = [allocation.sequence for allocation in codecs.BLOCK.from_json(raw).allocations]
+    sequences = [
+        allocation.sequence
+        for allocation in codecs.CODECS[ObjectKind.BLOCK].from_json(raw).allocations
+    ]
     assert sequences == [world.SEQUENCE, world.SEQUENCE + 1]
 
 
@@ -155,6 +160,8 @@ def test_sequence_numbers_above_2_to_the_53_are_exact():
 )
 def test_only_a_false_datastore_ready_is_a_lock(spec, locked):
     assert (
-        codecs.INFO.from_body(world.calico("ClusterInformation", "default", **spec)).locked
+        codecs.CODECS[ObjectKind.INFO]
+        .from_body(world.calico("ClusterInformation", "default", **spec))
+        .locked
         == locked
     )

@@ -8,7 +8,7 @@ import pytest
 from ipamgc.cache.cache import Cache
 from ipamgc.core.addresses import parse_address
 from ipamgc.core.model import ObjectKind
-from ipamgc.datastore.decoders.codecs import NODE
+from ipamgc.datastore.decoders.codecs import CODECS
 from ipamgc.datastore.etcd import follower
 from ipamgc.datastore.etcd.client import _reports_progress_safely
 from ipamgc.datastore.etcd.nodes import Hosts
@@ -239,7 +239,9 @@ async def test_a_node_has_its_calico_nodes_addresses_or_is_unregistered(lab, ope
     cache = Cache()
     async with opened() as store:
         await store.load(ObjectKind.NODE, cache.node_table)
-        dumped = [NODE.from_body(body) async for body in store.bodies(ObjectKind.NODE)]
+        dumped = [
+            CODECS[ObjectKind.NODE].from_body(body) async for body in store.bodies(ObjectKind.NODE)
+        ]
     assert dumped == [cache.node(name) for name in ("lost", "n1", "started")]
     lost, _, started = dumped
     assert (lost.unregistered, lost.runs_calico) == (True, False)

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from ipamgc.cache.cache import Cache
+from ipamgc.core.model import ObjectKind
 from ipamgc.datastore.decoders import codecs
 from ipamgc.errors import ApiError
 from ipamgc.kube.client import Reply
@@ -62,7 +63,7 @@ async def following(optional=False):
     """Not a fixture, for time is virtual only inside a test. Its task ends with the loop."""
     server, table = Server(), Cache().node_table
     server.add("first")
-    listing = Listing(NODES, codecs.NODE.from_json)
+    listing = Listing(NODES, codecs.CODECS[ObjectKind.NODE].from_json)
     reflector = Reflector(server, listing, table, asyncio.Event(), optional=optional)
     server.task = asyncio.create_task(reflector.run())
     await asyncio.sleep(1)

@@ -1,41 +1,49 @@
 """One decoder for each kind. An object that will not decode is marked unreadable."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic, TypeVar
 
 import msgspec
+from google.protobuf.message import DecodeError
 
 from ipamgc.core import model
 from ipamgc.core.model import ObjectKind
 from ipamgc.datastore.decoders import ipam, nodes, pods
-from ipamgc.datastore.decoders.metadata import salvage_addresses
-from ipamgc.datastore.decoders.pods import PodJson
+from ipamgc.datastore.decoders.ipam import Object
+from ipamgc.datastore.decoders.metadata import required, salvage_addresses
 from ipamgc.kube.wire import Raw
+from ipamgc.protobuf import declare
 
 R = TypeVar("R", bound=model.Record)
 
 READ_ANNOTATIONS = pods.ANNOTATIONS | nodes.ANNOTATIONS
+_PB = declare(
+    "names",
+    Name={"name": (1, "string"), "namespace": (3, "string")},
+    Named={"metadata": (1, "Name")},
+)
 
 
+@dataclass
 class Codec(Generic[R]):
     """Raises ValueError only for an object that has no name."""
 
-    def __init__(
-        self,
-        shape: Any,
-        build: Callable[[Any], R],
-        unreadable: Callable[[str, str, dict[str, Any]], R],
-        from_protobuf: Callable[[Raw], R] | None = None,
-    ) -> None:
-        self.from_protobuf = from_protobuf
-        self.shape, self._build, self._unreadable = shape, build, unreadable
-        self._decode = msgspec.json.Decoder(shape).decode
+    shape: Any
+    build: Callable[[Any], R]
+    unreadable: Callable[[str, str, dict[str, Any]], R]
+    # For the kinds that the API server also sends as protobuf.
+    message: Any = None
+
+    def __post_init__(self) -> None:
+        self._decode = msgspec.json.Decoder(self.shape).decode
 
     def from_json(self, raw: Raw) -> R:
         try:
-            return self._build(self._decode(raw))
+            return self.build(self._decode(raw))
         except (ValueError, RecursionError):
             text = bytes(raw).decode(errors="replace")
         try:
@@ -45,13 +53,24 @@ class Codec(Generic[R]):
 
     def from_body(self, body: Any) -> R:
         try:
-            return self._build(msgspec.convert(body, self.shape))
+            return self.build(msgspec.convert(body, self.shape))
         except (ValueError, OverflowError) as error:
             metadata = body.get("metadata") if isinstance(body, dict) else None
             name = metadata.get("name") if isinstance(metadata, dict) else None
-            if not name or not isinstance(name, str):
-                raise ValueError("metadata.name is missing") from None
-            return self._unreadable(name, str(error), body)
+            return self.unreadable(required(name), str(error), body)
+
+    def from_protobuf(self, raw: Raw) -> R:
+        try:
+            return self.build(self.message.FromString(raw))
+        except DecodeError as error:
+            why = str(error)
+        try:
+            meta = _PB["Named"].FromString(raw).metadata
+        except DecodeError:
+            raise ValueError(why) from None
+        legible = re.sub(rb"[^ -~]", b" ", bytes(raw)).decode()
+        metadata = {"namespace": meta.namespace, "rest": legible}
+        return self.unreadable(required(meta.name), why, {"metadata": metadata})
 
 
 def _unreadable_pod(name: str, why: str, body: dict[str, Any]) -> model.Pod:
@@ -81,37 +100,22 @@ def _plain(record: Callable[[str, str], R]) -> Callable[[str, str, dict[str, Any
     return lambda name, why, body: record(name, why)
 
 
-POD = Codec(PodJson, pods.pod_from_json, _unreadable_pod, pods.pod_from_protobuf)
-POD_WITHOUT_ENDPOINT = Codec(
-    PodJson,
-    partial(pods.pod_from_json, endpoint_in_etcd=True),
-    _unreadable_pod,
-    partial(pods.pod_from_protobuf, endpoint_in_etcd=True),
-)
-NODE = Codec(nodes.NodeJson, nodes.node_from_json, _unreadable_node, nodes.node_from_protobuf)
-NAMESPACE = Codec(
-    nodes.NamespaceJson,
-    nodes.namespace_from_json,
-    _plain(model.Namespace),
-    nodes.namespace_from_protobuf,
-)
-BLOCK = Codec(ipam.Object[ipam.BlockSpec], ipam.block, _unreadable_block)
-HANDLE = Codec(ipam.Object[ipam.HandleSpec], ipam.handle, _plain(model.Handle))
-AFFINITY = Codec(ipam.Object[ipam.AffinitySpec], ipam.affinity, _plain(model.Affinity))
-POOL = Codec(ipam.PoolObject, ipam.pool, _plain(model.Pool))
-RESERVATION = Codec(ipam.Object[ipam.ReservationSpec], ipam.reservation, _plain(model.Reservation))
-IPAM_CONFIG = Codec(ipam.Object[ipam.IpamConfigSpec], ipam.ipam_config, _plain(model.IpamConfig))
-INFO = Codec(ipam.Object[ipam.InfoSpec], ipam.info, _plain(model.ClusterInfo))
-
 CODECS: dict[ObjectKind, Codec[Any]] = {
-    ObjectKind.INFO: INFO,
-    ObjectKind.IPAM_CONFIG: IPAM_CONFIG,
-    ObjectKind.POOL: POOL,
-    ObjectKind.RESERVATION: RESERVATION,
-    ObjectKind.AFFINITY: AFFINITY,
-    ObjectKind.HANDLE: HANDLE,
-    ObjectKind.BLOCK: BLOCK,
-    ObjectKind.NAMESPACE: NAMESPACE,
-    ObjectKind.NODE: NODE,
-    ObjectKind.POD: POD,
+    ObjectKind.INFO: Codec(Object[ipam.InfoSpec], ipam.info, _plain(model.ClusterInfo)),
+    ObjectKind.IPAM_CONFIG: Codec(Object[ipam.ConfigSpec], ipam.config, _plain(model.IpamConfig)),
+    ObjectKind.POOL: Codec(ipam.PoolObject, ipam.pool, _plain(model.Pool)),
+    ObjectKind.RESERVATION: Codec(
+        Object[ipam.ReservationSpec], ipam.reservation, _plain(model.Reservation)
+    ),
+    ObjectKind.AFFINITY: Codec(Object[ipam.AffinitySpec], ipam.affinity, _plain(model.Affinity)),
+    ObjectKind.HANDLE: Codec(Object[ipam.HandleSpec], ipam.handle, _plain(model.Handle)),
+    ObjectKind.BLOCK: Codec(Object[ipam.BlockSpec], ipam.block, _unreadable_block),
+    ObjectKind.NAMESPACE: Codec(
+        nodes.NamespaceJson, nodes.namespace, _plain(model.Namespace), nodes.PROTOBUF["Namespace"]
+    ),
+    ObjectKind.NODE: Codec(nodes.NodeJson, nodes.node, _unreadable_node, nodes.PROTOBUF["Node"]),
+    ObjectKind.POD: Codec(pods.PodJson, pods.pod, _unreadable_pod, pods.PROTOBUF["Pod"]),
 }
+POD_WITHOUT_ENDPOINT: Codec[model.Pod] = replace(
+    CODECS[ObjectKind.POD], build=partial(pods.pod, endpoint_in_etcd=True)
+)

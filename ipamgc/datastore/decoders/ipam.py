@@ -19,6 +19,7 @@ from ipamgc.core.model import (
     Reservation,
 )
 from ipamgc.core.times import parse_rfc3339
+from ipamgc.datastore.decoders.metadata import Condition
 
 Spec = TypeVar("Spec")
 
@@ -66,13 +67,8 @@ class PoolSpec(Struct, gc=False, rename="camel"):
     vxlan_mode: str | None = None
 
 
-class _Condition(Struct, gc=False):
-    type: str = ""
-    status: str | bool = ""
-
-
 class _PoolStatus(Struct, gc=False):
-    conditions: list[_Condition] | None = None
+    conditions: list[Condition] | None = None
 
 
 class _PoolLabels(Struct, gc=False):
@@ -93,7 +89,7 @@ class ReservationSpec(Struct, gc=False):
     reservedCIDRs: list[str] | None = None
 
 
-class IpamConfigSpec(Struct, gc=False, rename="camel"):
+class ConfigSpec(Struct, gc=False, rename="camel"):
     strict_affinity: bool = False
     auto_allocate_blocks: bool = True
     max_blocks_per_host: int | None = None
@@ -168,7 +164,7 @@ def reservation(found: Object[ReservationSpec]) -> Reservation:
     )
 
 
-def ipam_config(found: Object[IpamConfigSpec]) -> IpamConfig:
+def config(found: Object[ConfigSpec]) -> IpamConfig:
     spec = found.spec
     return IpamConfig(
         name=found.metadata.name,

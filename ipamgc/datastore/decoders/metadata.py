@@ -1,30 +1,49 @@
-"""Names and annotations. Anyone who can create a pod writes its annotations."""
+"""What the decoders share. Anyone who can create a pod writes its annotations.
+
+A protobuf message has the field names of its JSON struct, so that one function reads both.
+`text`, `texts`, `seconds` and `has` cover the differences.
+"""
 
 import re
 from collections.abc import Container, Iterable, Mapping
+from typing import Any
 
 import msgspec
-from google.protobuf.message import DecodeError
 
 from ipamgc.core.addresses import Address, parse_address
 from ipamgc.core.model import LONGEST_REQUEST, Request
-from ipamgc.kube.wire import Raw
-from ipamgc.protobuf import declare
+from ipamgc.core.times import parse_rfc3339
 
 CALICO = "cni.projectcalico.org/"
 REQUESTS = tuple(
     CALICO + name for name in ("ipv4pools", "ipv6pools", "ipFamilies", "ipAddrs", "ipAddrsNoIpam")
 )
-_PB = declare(
-    "metadata",
-    Name={"name": (1, "string"), "namespace": (3, "string")},
-    Named={"metadata": (1, "Name")},
-)
 
 
-def texts(values: Mapping[str, bytes], only: Container[str] | None = None) -> dict[str, str]:
+class Condition(msgspec.Struct, gc=False, rename="camel"):
+    type: str = ""
+    status: str | bool = ""
+    last_transition_time: str | None = None
+
+
+def text(value: object) -> str:
+    return value.decode("utf-8", "replace") if isinstance(value, bytes) else str(value or "")
+
+
+def seconds(time: object) -> int | None:
+    return (parse_rfc3339(time) if isinstance(time, str) else getattr(time, "seconds", 0)) or None
+
+
+def has(parent: Any, field: str) -> bool:
+    is_json = parent is None or isinstance(parent, msgspec.Struct)
+    return bool(getattr(parent, field, None) if is_json else parent.HasField(field))
+
+
+def texts(values: Any, only: Container[str] | None = None) -> Mapping[str, str]:
     """The API server stores any bytes in an annotation, and replaces them like this in JSON."""
-    return {k: values[k].decode(errors="replace") for k in values if only is None or k in only}
+    if values is None or isinstance(values, dict):
+        return values or {}
+    return {k: values[k].decode("utf-8", "replace") for k in values if only is None or k in only}
 
 
 def read_request(annotations: Mapping[str, str], uid: str = "") -> Request:
@@ -39,15 +58,6 @@ def required(name: object) -> str:
     if not name or not isinstance(name, str):
         raise ValueError("metadata.name is missing")
     return name
-
-
-def identify(raw: Raw) -> tuple[str, str]:
-    """The namespace and name of a protobuf object that will not decode as a whole."""
-    try:
-        meta = _PB["Named"].FromString(raw).metadata
-    except DecodeError as error:
-        raise ValueError(str(error)) from None
-    return str(meta.namespace), required(meta.name)
 
 
 # A pod on a dozen dual-stack networks names about 25.

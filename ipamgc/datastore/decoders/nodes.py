@@ -3,24 +3,21 @@
 import zlib
 from collections.abc import Mapping
 from sys import intern
-from typing import Any
 
-from google.protobuf.message import DecodeError
 from msgspec import Struct, json
 from msgspec.structs import replace
 
-from ipamgc.core.model import Labels, Namespace, Node, Request
-from ipamgc.core.times import parse_rfc3339
+from ipamgc.core.model import Labels, Namespace, Node
 from ipamgc.datastore.decoders.metadata import (
     REQUESTS,
-    identify,
+    Condition,
     listed_addresses,
     read_request,
     required,
-    salvage_addresses,
+    seconds,
+    text,
     texts,
 )
-from ipamgc.kube.wire import Raw
 from ipamgc.protobuf import declare
 
 # Each annotation, and the type that Calico books its address under.
@@ -67,19 +64,13 @@ class _Spec(Struct, gc=False):
     podCIDRs: list[str] | None = None
 
 
-class _Condition(Struct, gc=False):
-    type: str = ""
-    status: str | bool = ""
-    lastTransitionTime: str | None = None
-
-
 class _Address(Struct, gc=False):
     type: str = ""
     address: str = ""
 
 
 class _Status(Struct, gc=False):
-    conditions: list[_Condition] | None = None
+    conditions: list[Condition] | None = None
     addresses: list[_Address] | None = None
 
 
@@ -93,7 +84,7 @@ class NamespaceJson(Struct, gc=False):
     metadata: _Meta
 
 
-_PB = declare(
+PROTOBUF = declare(
     "nodes",
     Time={"seconds": (1, "int")},
     Meta={
@@ -105,13 +96,13 @@ _PB = declare(
     },
     Taint={"key": (1, "string")},
     Spec={
-        "podCIDR": (1, "string"),
+        "podCIDR": (1, "bytes"),
         "unschedulable": (4, "bool"),
         "taints": (5, "[]Taint"),
-        "podCIDRs": (7, "[]string"),
+        "podCIDRs": (7, "[]bytes"),
     },
-    Condition={"type": (1, "string"), "status": (2, "string"), "lastTransitionTime": (4, "Time")},
-    Address={"type": (1, "string"), "address": (2, "string")},
+    Condition={"type": (1, "string"), "status": (2, "string"), "last_transition_time": (4, "Time")},
+    Address={"type": (1, "string"), "address": (2, "bytes")},
     Status={"conditions": (4, "[]Condition"), "addresses": (5, "[]Address")},
     Node={"metadata": (1, "Meta"), "spec": (2, "Spec"), "status": (3, "Status")},
     Namespace={"metadata": (1, "Meta")},
@@ -125,35 +116,32 @@ def _calico_labels(annotations: Mapping[str, str]) -> dict[str, str]:
         return {}
 
 
-def _seconds(time: Any) -> int:
-    return (parse_rfc3339(time or "") if isinstance(time, str | None) else time.seconds) or 0
-
-
-def _node(found: Any, labels: Mapping[str, str], annotations: Mapping[str, str]) -> Node:
-    """`found` is the JSON struct or the protobuf message, whose fields have the same names."""
+def node(found: NodeJson) -> Node:
     meta, spec, status = found.metadata, found.spec or _Spec(), found.status or _Status()
-    conditions = (c for c in status.conditions or () if c.type == "Ready")
-    readiness = next(((str(c.status), _seconds(c.lastTransitionTime)) for c in conditions), None)
+    labels, annotations = texts(meta.labels), texts(meta.annotations, ANNOTATIONS)
+    condition = next((c for c in status.conditions or () if c.type == "Ready"), None)
+    readiness = condition and (str(condition.status), seconds(condition.last_transition_time))
     taints = {taint.key for taint in spec.taints or ()}
+    internal = [text(a.address) for a in status.addresses or () if a.type == "InternalIP"]
     ready, fenced = bool(readiness and readiness[0] == "True"), not taints.isdisjoint(_FENCES)
+    migrating = labels.get(_MIGRATION_LABEL, "calico") != "calico"
     virtual = _VIRTUAL_KUBELET in taints or labels.get("type") == "virtual-kubelet"
-    internal = (str(a.address) for a in status.addresses or () if a.type == "InternalIP")
-    node = Node(
+    record = Node(
         name=intern(required(meta.name)),
-        migrating_from_flannel=labels.get(_MIGRATION_LABEL, "calico") != "calico",
+        migrating_from_flannel=migrating,
         ready=ready,
         schedulable=not spec.unschedulable,
         windows=labels.get("kubernetes.io/os") == "windows",
         labels=Labels.of({**_calico_labels(annotations), **labels}),
-        pod_cidrs=tuple(str(cidr) for cidr in spec.podCIDRs or [spec.podCIDR] if cidr),
-        created=_seconds(meta.creationTimestamp) or None,
+        pod_cidrs=tuple(text(cidr) for cidr in spec.podCIDRs or [spec.podCIDR] if cidr),
+        created=seconds(meta.creationTimestamp),
         unreachable=readiness is not None and not ready and not fenced,
         fenced=fenced and not ready,
         epoch=zlib.crc32(f"{meta.uid} {readiness}".encode()),
         addresses=listed_addresses(internal)[0],
         other_network=virtual or _FLANNEL in annotations,
     )
-    return with_calico_annotations(node, annotations)
+    return with_calico_annotations(record, annotations)
 
 
 def with_calico_annotations(node: Node, annotations: Mapping[str, str]) -> Node:
@@ -178,34 +166,9 @@ def with_calico_annotations(node: Node, annotations: Mapping[str, str]) -> Node:
     )
 
 
-def node_from_json(node: NodeJson) -> Node:
-    return _node(node, node.metadata.labels or {}, node.metadata.annotations or {})
-
-
-def node_from_protobuf(raw: Raw) -> Node:
-    try:
-        node = _PB["Node"].FromString(raw)
-    except DecodeError as error:
-        claims = salvage_addresses(bytes(raw).decode("latin-1"))
-        return Node(name=identify(raw)[1], unreadable=str(error), claims=claims)
-    return _node(node, texts(node.metadata.labels), texts(node.metadata.annotations, ANNOTATIONS))
-
-
-def _namespace(name: str, labels: Mapping[str, str], annotations: Mapping[str, str]) -> Namespace:
-    asked = read_request(annotations)
+def namespace(found: NamespaceJson) -> Namespace:
+    meta = found.metadata
+    asked = read_request(texts(meta.annotations, REQUESTS))
     # Calico reads fixed addresses from pods alone.
-    request = Request(asked.ipv4_pools, asked.ipv6_pools, asked.families, oversized=asked.oversized)
-    return Namespace(name, labels=Labels.of(labels), request=request)
-
-
-def namespace_from_json(namespace: NamespaceJson) -> Namespace:
-    meta = namespace.metadata
-    return _namespace(meta.name, meta.labels or {}, meta.annotations or {})
-
-
-def namespace_from_protobuf(raw: Raw) -> Namespace:
-    try:
-        meta = _PB["Namespace"].FromString(raw).metadata
-    except DecodeError as error:
-        return Namespace(identify(raw)[1], str(error))
-    return _namespace(required(meta.name), texts(meta.labels), texts(meta.annotations, REQUESTS))
+    request = replace(asked, addresses="", addresses_no_ipam="")
+    return Namespace(required(meta.name), labels=Labels.of(texts(meta.labels)), request=request)
