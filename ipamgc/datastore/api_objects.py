@@ -31,14 +31,7 @@ _SERVICE_CIDRS = [
     for version in ("v1", "v1beta1")
 ]
 OBJECT_NAME = re.compile(r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?")
-_READ_SINGLY = (
-    ObjectKind.POD,
-    ObjectKind.NODE,
-    ObjectKind.BLOCK,
-    ObjectKind.HANDLE,
-    ObjectKind.AFFINITY,
-    ObjectKind.INFO,
-)
+_ONLY_LISTED = (ObjectKind.IPAM_CONFIG, ObjectKind.POOL, ObjectKind.RESERVATION)
 
 
 async def read_if_allowed(client: Client, resource: Resource, key: str) -> dict[str, Any]:
@@ -102,7 +95,7 @@ class ApiObjects:
             (verb, resource)
             for kind, resource in self._resources.items()
             if kind not in OPTIONAL_KINDS
-            for verb in ("list", "watch", *["get"] * (kind in _READ_SINGLY))
+            for verb in ("list", "watch", *["get"] * (kind not in _ONLY_LISTED))
         ]
 
     def listing(self, kind: ObjectKind) -> Listing[Any]:
@@ -131,10 +124,9 @@ class ApiObjects:
 
     async def bodies(self, kind: ObjectKind) -> AsyncIterator[dict[str, Any]]:
         resource = self._resources[kind]
-        stamp = {"apiVersion": resource.api_version, "kind": resource.kind}
         async for page in pages(self._client, Listing(resource, bytes)):
             for raw in page.items:
-                yield stamp | msgspec.json.decode(raw)
+                yield resource.body() | msgspec.json.decode(raw)
 
     async def pods_on(self, node: str) -> list[Pod]:
         listing = self.listing(ObjectKind.POD)

@@ -101,15 +101,20 @@ async def _group_in_use(client: Client) -> CalicoApi | None:
     return None
 
 
-async def _discover(client: Client) -> tuple[CalicoApi, str]:
-    """The group to read, and why it may not be judged, if there is a reason."""
+def forced_api() -> CalicoApi | None:
     forced = os.environ.get("CALICO_API_GROUP", "").lower().partition("/")[0]
     if forced and forced not in (V1.group, V3.group):
         raise SetupError(f"CALICO_API_GROUP is {forced!r}: set it to {V1.group} or {V3.group}")
-    old = set() if forced == V3.group else await client.served(V1.resources[ObjectKind.BLOCK])
+    return {V1.group: V1, V3.group: V3}.get(forced)
+
+
+async def _discover(client: Client) -> tuple[CalicoApi, str]:
+    """The group to read, and why it may not be judged, if there is a reason."""
+    forced = forced_api()
+    old = set() if forced is V3 else await client.served(V1.resources[ObjectKind.BLOCK])
     has_old, new = old >= {ObjectKind.BLOCK, ObjectKind.INFO}, set()
     try:
-        if forced != V1.group:
+        if forced is not V1:
             new = await client.served(V3.resources[ObjectKind.BLOCK], timeout=3 if has_old else 15)
     except ApiError as error:
         # That is Calico's own API server, which is down when the pod network is.
@@ -195,9 +200,8 @@ class KubernetesDatastore(ApiObjects):
             spec = {**spec, "deleted": "false" if resource.group == V1.group else False}
         elif kind is ObjectKind.BLOCK:
             spec = {**spec, "strictAffinity": False}  # Unused, but the schema requires it.
-        body = {"apiVersion": resource.api_version, "kind": resource.kind, "metadata": metadata}
-        path = resource.collection()
-        return await self._store("create", kind, path, {**body, "spec": spec}, before_send)
+        body = resource.body(metadata=metadata, spec=spec)
+        return await self._store("create", kind, resource.collection(), body, before_send)
 
     async def update(self, stored: Stored, spec: Spec, before_send: BeforeSend) -> Stored:
         body = {**stored.revision, "spec": spec}

@@ -5,7 +5,7 @@ on the read that it rests on, and raises ConflictError if that is out of date.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 from ipamgc.core.addresses import Address
@@ -64,16 +64,11 @@ class Feed(Protocol):
 class Datastore(Protocol):
     """Calico's objects, with the pods and Nodes that use them. Names are the records' own."""
 
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def kinds(self) -> Sequence[ObjectKind]:
-        """Those that it serves, in the order of listing."""
-
-    @property
-    def installation(self) -> Installation:
-        """As of the last `look_again`."""
+    name: str
+    # Those that it serves, in the order of listing.
+    kinds: list[ObjectKind]
+    # As of the last `look_again`.
+    installation: Installation
 
     @property
     def problem(self) -> str:

@@ -1,6 +1,5 @@
 """Fills a cache from dump files, and says what they lack."""
 
-import os
 import unicodedata
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -156,8 +155,8 @@ class _Loader:
         v1, v3 = self._v1, self._v3
         if not (v1.block_table.count and v3.block_table.count):
             is_v3 = bool(v3.block_table.count)
-        elif forced := os.environ.get("CALICO_API_GROUP"):
-            is_v3 = forced.lower().startswith(V3.group)
+        elif forced := kubernetes.forced_api():
+            is_v3 = forced is V3
         elif kubernetes.v1_is_abandoned(v1.info):
             is_v3 = bool(v1.info or v3.info)
         elif v3.info is None or v3.info.locked:

@@ -19,7 +19,7 @@ from ipamgc import __version__, config
 from ipamgc.errors import ApiError, ReplyTooLargeError, UntrustedServerError
 from ipamgc.kube.credentials import Credentials
 from ipamgc.kube.resources import CONFIGS, Resource
-from ipamgc.kube.target import Connection, Target
+from ipamgc.kube.target import Target
 from ipamgc.kube.transport import Transport, describe, http_proxy
 from ipamgc.kube.wire import JSON, MAX_REPLY_BYTES, PROTOBUF, status_error
 from ipamgc.timing import CONCURRENCY, Backoff, monotonic, retry
@@ -43,10 +43,11 @@ class Reply(NamedTuple):
 class Client:
     def __init__(self, target: Target, credentials: Credentials, *, compress: bool = False) -> None:
         """`compress` saves bandwidth far from the cluster, and costs CPU at both ends."""
-        self.target = target
-        self.credentials = credentials
+        self.target, self.credentials = target, credentials
+        self.connection, cluster = credentials.choice.connection, credentials.choice.cluster
+        self._server_name = cluster.tls_server_name
         self.requests: Counter[tuple[str, str]] = Counter()
-        compress &= not credentials.cluster.disable_compression
+        compress &= not cluster.disable_compression
         self._encoding = "gzip" if compress else "identity"
         self._transports: dict[ssl.SSLContext, Transport] = {}
         self._slots = asyncio.Semaphore(CONCURRENCY)
@@ -66,15 +67,10 @@ class Client:
             for transport in client._transports.values():
                 await transport.close()
 
-    @property
-    def connection(self) -> Connection:
-        return self.credentials.connection
-
     def _transport(self) -> Transport:
         # A rotated client certificate needs new connections; open watches end on the old ones.
         if (tls := self.credentials.tls) not in self._transports:
-            server_name = self.credentials.cluster.tls_server_name
-            self._transports[tls] = Transport(tls, server_name, self.credentials.proxy)
+            self._transports[tls] = Transport(tls, self._server_name, self.credentials.proxy)
         return self._transports[tls]
 
     def session(self) -> aiohttp.ClientSession:
@@ -85,7 +81,7 @@ class Client:
         ) -> aiohttp.ClientResponse:
             await self._wait_out_overload()
             request.headers.update(await self.credentials.headers())
-            request.server_hostname = self.credentials.cluster.tls_server_name or None
+            request.server_hostname = self._server_name or None
             response = await send(request)
             reads = "watch" if "watch" in request.url.query else "get"
             verb = "create" if request.method == "POST" else reads
@@ -144,7 +140,7 @@ class Client:
                             before_send()
                         response = await self._transport().request(
                             _METHODS.get(verb, "GET"),
-                            self.credentials.host + path,
+                            self.connection.server + path,
                             query_params=dict(query or {}),
                             # Impersonate-Group may repeat, which a dict would lose.
                             headers=cast(Any, CIMultiDict(identity, **headers)),

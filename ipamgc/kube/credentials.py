@@ -17,7 +17,7 @@ from yarl import URL
 from ipamgc.errors import SetupError
 from ipamgc.kube import exec_plugin, kubeconfig, oidc, transport
 from ipamgc.kube.kubeconfig import Choice, Cluster, User
-from ipamgc.kube.target import Connection, Target
+from ipamgc.kube.target import Target
 
 log = structlog.get_logger()
 
@@ -33,7 +33,7 @@ _NEVER = float("inf")
 class Credentials:
     """The cluster and the user are settled once. Only the proof of who we are is renewed."""
 
-    host: str
+    choice: Choice
     proxy: URL | None
     tls: ssl.SSLContext
 
@@ -46,25 +46,12 @@ class Credentials:
         self._tls_files: list[bytes] | None = None
         self._headers: CIMultiDict[str] = CIMultiDict()
 
-    @property
-    def connection(self) -> Connection:
-        return self._choice.connection
-
-    @property
-    def cluster(self) -> Cluster:
-        return self._choice.cluster
-
-    @property
-    def namespace(self) -> str:
-        return self._choice.namespace
-
     async def load(self) -> None:
         try:
-            self._choice = self._choose()
+            self.choice = self._choose()
             # So that `kubectl config use-context` cannot move a running process.
-            self._target = self._target.pinned_to(self.connection)
-            self.host = self.connection.server
-            self.proxy = transport.choose(self.host, self.cluster.proxy_url, os.environ)
+            self._target = self._target.pinned_to(connection := self.choice.connection)
+            self.proxy = transport.choose(connection.server, self.choice.cluster.proxy_url)
             await self._log_in()
         except SetupError:
             raise
@@ -114,7 +101,7 @@ class Credentials:
 
     async def _refresh(self) -> None:
         try:
-            self._choice = self._choose()
+            self.choice = self._choose()
         except Exception as error:  # What was read before may well still work.
             log.warning("cannot read credentials again", error=str(error))
         try:
@@ -125,12 +112,13 @@ class Credentials:
             self._good_until = self._loaded_at + _RETRY_SECONDS
 
     async def _log_in(self) -> None:
-        user, renew_at = await _proof(self._choice, rejected=self._rejected)
-        configuration = await _configuration(self.cluster, user)
+        user, renew_at = await _proof(self.choice, rejected=self._rejected)
+        configuration = await _configuration(self.choice.cluster, user)
         paths = (configuration.ssl_ca_cert, configuration.cert_file, configuration.key_file)
-        if (contents := _contents(paths)) != self._tls_files:
+        contents = [Path(path).read_bytes() for path in paths if path]  # noqa: ASYNC240
+        if contents != self._tls_files:
             self.tls, self._tls_files = transport.tls_for(configuration), contents
-        headers = _impersonation(self._choice.user)
+        headers = _impersonation(self.choice.user)
         if token := configuration.api_key.get("BearerToken", "").strip():
             if not token.isprintable():
                 raise ValueError("the token has a line break or a control character in it")
@@ -169,10 +157,6 @@ async def _configuration(cluster: Cluster, user: User) -> Configuration:
     configuration = Configuration()
     await load_kube_config_from_dict(document, "chosen", configuration)
     return configuration
-
-
-def _contents(paths: tuple[str | None, ...]) -> list[bytes]:
-    return [Path(path).read_bytes() for path in paths if path]
 
 
 def _impersonation(user: User) -> CIMultiDict[str]:

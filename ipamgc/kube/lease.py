@@ -102,8 +102,7 @@ class Lease:
             verb, path = "update", LEASES.path(self._key)
         else:
             verb, path = "create", LEASES.collection(self._namespace)
-            metadata = {"name": self._name}
-            lease = {"apiVersion": LEASES.api_version, "kind": LEASES.kind, "metadata": metadata}
+            lease = LEASES.body(metadata={"name": self._name})
         # Counted from before the request: a rival's count cannot start any earlier.
         sent = monotonic()
         written = await self._client.json(verb, path, body={**lease, "spec": spec}, **options)

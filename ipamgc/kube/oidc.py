@@ -124,7 +124,7 @@ async def _ask(
 ) -> tuple[int, dict[str, Any]]:
     authority = base64.b64decode(config.get("idp-certificate-authority-data", "")).decode()
     tls = transport.trusting(config.get("idp-certificate-authority"), authority)
-    proxy = transport.choose(url, "", os.environ)
+    proxy = transport.choose(url, "")
     try:
         async with (
             asyncio.timeout(_TIMEOUT_SECONDS),

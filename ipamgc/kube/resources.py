@@ -1,15 +1,10 @@
 """API resources and their URLs."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from ipamgc import config
 from ipamgc.errors import ApiError
-
-
-def _is_possible_name(name: str) -> bool:
-    """No object can have any other name, and a URL that held one might address something else."""
-    return name not in ("", ".", "..") and "/" not in name and "%" not in name
 
 
 class Resource(NamedTuple):
@@ -31,6 +26,9 @@ class Resource(NamedTuple):
     def root(self) -> str:
         return f"/apis/{self.api_version}" if self.group else f"/api/{self.version}"
 
+    def body(self, **fields: Any) -> dict[str, Any]:
+        return {"apiVersion": self.api_version, "kind": self.kind, **fields}
+
     def collection(self, namespace: str | None = None) -> str:
         scope = "" if namespace is None else f"/namespaces/{_segment(namespace)}"
         return f"{self.root}{scope}/{self.plural}"
@@ -44,7 +42,8 @@ class Resource(NamedTuple):
 
 
 def _segment(name: str) -> str:
-    if not _is_possible_name(name):
+    # No object can have such a name, and a URL that held one might address something else.
+    if name in ("", ".", "..") or "/" in name or "%" in name:
         raise ApiError(f"{name!r} cannot be the name of an object", code=400)
     return quote(name, safe="")
 

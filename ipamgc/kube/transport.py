@@ -1,5 +1,6 @@
 """kubernetes-asyncio's transport, over connections that trust and travel as kubectl's do."""
 
+import os
 import ssl
 from collections.abc import Mapping
 from contextlib import suppress
@@ -13,7 +14,7 @@ from yarl import URL
 SOCKS = ("socks5", "socks5h")
 
 
-def choose(server: str, proxy_url: str, environment: Mapping[str, str]) -> URL | None:
+def choose(server: str, proxy_url: str, environment: Mapping[str, str] = os.environ) -> URL | None:
     """The kubeconfig's `proxy-url` holds whatever the environment says."""
     if proxy_url:
         return _parse(proxy_url, "proxy-url")

@@ -12,6 +12,7 @@ import msgspec
 from google.protobuf.message import DecodeError
 
 from ipamgc.errors import ApiError, ReplyTooLargeError
+from ipamgc.kube.resources import Resource
 from ipamgc.protobuf import declare
 
 JSON = "application/json"
@@ -24,7 +25,10 @@ MAX_REPLY_BYTES = 64 << 20
 
 Raw = bytes | msgspec.Raw
 
-MAGIC = b"k8s\0"
+_LONGEST_HEAD = 7
+_ITEM_TAG = 2 << 3 | 2
+_ITEMS_OPEN = b'"items":['
+_MAGIC = b"k8s\0"
 _PB = declare(
     "envelope",
     TypeMeta={"kind": (2, "string")},
@@ -86,15 +90,13 @@ class _Event(msgspec.Struct):
 
 
 _decode_object = msgspec.json.Decoder(_Object).decode
-_decode_list = msgspec.json.Decoder(_List).decode
-_decode_items = msgspec.json.Decoder(_Items).decode
 _decode_event = msgspec.json.Decoder(_Event).decode
 
 
 def _parse(message: str, body: bytes) -> Any:
-    if not body.startswith(MAGIC):
+    if not body.startswith(_MAGIC):
         raise DecodeError("no Kubernetes prefix")
-    return _PB[message].FromString(memoryview(body)[len(MAGIC) :])
+    return _PB[message].FromString(memoryview(body)[len(_MAGIC) :])
 
 
 def _unwrap(body: bytes) -> tuple[str, bytes]:
@@ -116,27 +118,12 @@ def read_page(body: bytes, *, protobuf: bool, kind: str) -> Page:
             wrapped = _parse("WrappedList", body)
             found, listed = wrapped.type.kind, wrapped.list
         else:
-            listed = _decode_list(body)
+            listed = msgspec.json.decode(body, type=_List)
             found = listed.kind
     meta = listed.metadata
     if found != f"{kind}List" or not meta.version:
         raise ApiError(f"the reply is not a {kind}List")
     return Page(meta.version, meta.next, listed.items or (), protobuf, len(body), meta.remaining)
-
-
-def read_items(body: bytes, kind: str) -> Sequence[Raw]:
-    """The items of a JSON list whose kind and version are still to come."""
-    with _reading_a_list(kind):
-        return _decode_items(body).items
-
-
-def read_list_head(prefix: bytes, metadata: bytes, kind: str) -> str:
-    """The version of a protobuf list, from the parts that come before its items."""
-    with _reading_a_list(kind):
-        found, meta = _unwrap(prefix)[0], _PB["ListMeta"].FromString(metadata)
-    if found != f"{kind}List" or not meta.version or meta.next:
-        raise ApiError(f"the reply is not a whole {kind}List")
-    return str(meta.version)
 
 
 def read_event(frame: bytes, *, protobuf: bool, kind: str) -> Event:
@@ -166,7 +153,7 @@ def read_event(frame: bytes, *, protobuf: bool, kind: str) -> Event:
 def status_error(what: str, code: int, body: bytes, retry_after: float = 0) -> ApiError:
     status: Any
     try:
-        if body.startswith(MAGIC):
+        if body.startswith(_MAGIC):
             message = _PB["Status"].FromString(_unwrap(body)[1])
             status = {"message": message.message, "reason": message.reason, "code": message.code}
         else:
@@ -209,3 +196,100 @@ class Framer:
             del buffer[:end]
             if not frame.isspace():
                 yield frame
+
+
+def _refuse_if_too_large(unread: bytes) -> None:
+    if len(unread) > MAX_EVENT_BYTES:
+        raise ReplyTooLargeError(f"an item of the list is over {MAX_EVENT_BYTES >> 20} MiB")
+
+
+def _field(data: bytes, at: int) -> tuple[int, int] | None:
+    """Where the content of the field at this place starts and ends, once its length is here."""
+    size = shift = 0
+    for place, byte in enumerate(data[at + 1 : at + _LONGEST_HEAD], at + 2):
+        size |= (byte & 127) << shift
+        if byte < 128:
+            return place, place + size
+        shift += 7
+    if len(data) >= at + _LONGEST_HEAD:
+        raise ApiError("the list is not protobuf")
+    return None
+
+
+class ProtobufListStream:
+    def __init__(self, resource: Resource) -> None:
+        self._kind, self._version = resource.kind, ""
+        self._unread = b""
+        # Bytes of items that are still to be cut.
+        self._left = 0
+
+    def feed(self, chunk: bytes) -> Page:
+        data, items = self._unread + chunk, []
+        began = at = 0 if self._version else self._read_head(data)
+        last = began + self._left
+        while at < last and (field := _field(data, at)):
+            start, end = field
+            if data[at] != _ITEM_TAG or end > last:
+                raise ApiError(f"the reply is not a {self._kind}List")
+            if end > len(data):
+                break
+            items.append(data[start:end])
+            at = end
+        self._left -= at - began
+        self._unread = b"" if self._version and not self._left else data[at:]
+        _refuse_if_too_large(self._unread)
+        return Page("", "", items, protobuf=True, size=at - began)
+
+    def finish(self) -> Page:
+        if self._left or not self._version:
+            raise ApiError(f"the reply is not a whole {self._kind}List")
+        return Page(self._version, "", (), protobuf=True, size=0)
+
+    def _read_head(self, data: bytes) -> int:
+        """Where the items start, or 0 if that has not arrived."""
+        kind = _field(data, len(_MAGIC))
+        body = kind and _field(data, kind[1])
+        meta = body and _field(data, body[0])
+        if not (kind and body and meta) or meta[1] > len(data):
+            return 0
+        with _reading_a_list(self._kind):
+            found = _unwrap(data[: kind[1]])[0]
+            head = _PB["ListMeta"].FromString(data[slice(*meta)])
+        if found != f"{self._kind}List" or not head.version or head.next:
+            raise ApiError(f"the reply is not a whole {self._kind}List")
+        self._version, self._left = head.version, body[1] - meta[1]
+        return meta[1]
+
+
+class JsonListStream:
+    """For custom resources, whose keys the server sorts, so that every item starts alike.
+
+    That start only suggests a cut. What comes before it is closed and parsed as a list of its own,
+    which fails unless the cut lies between two items.
+    """
+
+    def __init__(self, resource: Resource) -> None:
+        self._kind = resource.kind
+        self._next_item = (
+            f',{{"apiVersion":"{resource.api_version}","kind":"{resource.kind}","metadata":'
+        ).encode()
+        # The reply so far, less the items that were given out.
+        self._unread = b""
+
+    def feed(self, chunk: bytes) -> Page:
+        data = self._unread = self._unread + chunk
+        cut = data.rfind(self._next_item)
+        opening = data.find(_ITEMS_OPEN, 0, max(cut, 0))
+        if opening < 0:
+            _refuse_if_too_large(data)
+            return Page("", "", (), protobuf=False, size=0)
+        with _reading_a_list(self._kind):
+            items = msgspec.json.decode(data[:cut] + b"]}", type=_Items).items
+        self._unread = data[: opening + len(_ITEMS_OPEN)] + data[cut + 1 :]
+        return Page("", "", items, protobuf=False, size=cut)
+
+    def finish(self) -> Page:
+        page = read_page(self._unread, protobuf=False, kind=self._kind)
+        if page.next:
+            raise ApiError(f"the reply is not a whole {self._kind}List")
+        return page

@@ -29,7 +29,6 @@ from ipamgc.operator.live_config import LEASE_NAME, LiveConfig
 from ipamgc.operator.status import Decisions, StatusWriter
 from ipamgc.operator.tasks import News, Tasks, wait_and_clear
 from ipamgc.telemetry import logs
-from ipamgc.telemetry.memstats import LoopWatch
 from ipamgc.telemetry.metrics import SyncMetrics
 from ipamgc.telemetry.profiles import trace_heap_from_now_on
 from ipamgc.timing import Backoff, monotonic
@@ -66,13 +65,12 @@ _STUCK_PASS_SECONDS = 900
 class Controller:
     def __init__(self, client: Client, options: Options) -> None:
         self._client, self._options = client, options
-        self.namespace = namespace = options.namespace or client.credentials.namespace
+        self.namespace = namespace = options.namespace or client.credentials.choice.namespace
         self.identity = identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
         self._finish_by: float | None = None
         self._news, self._settings_changed = News(), asyncio.Event()
         self._tasks = Tasks(self._news.tell)
         self.metrics = SyncMetrics()
-        self._loop_watch = LoopWatch(self.metrics.observe_lag)
         self._decisions = Decisions()
         self._journal = Journal(self._decisions.note)
         self._config = LiveConfig(
@@ -105,7 +103,7 @@ class Controller:
         spawn = self._tasks.spawn
         if self._options.trace_heap:
             spawn("heap tracing", trace_heap_from_now_on())
-        spawn("loop watch", self._loop_watch.run())
+        spawn("loop watch", self.metrics.watch_loop())
         spawn("kopf", self._kopf.run())
         spawn("configuration", self._config.follow(lambda: self.is_leader))
         spawn("engine", self._keep_an_engine(store))
@@ -175,10 +173,6 @@ class Controller:
     def cache_bytes(self) -> dict[str, int]:
         tables = self._engine.cache.tables if self._engine else ()
         return {table.label: table.size_in_bytes() for table in tables}
-
-    @property
-    def worst_loop_lag(self) -> float:
-        return self._loop_watch.worst_lag
 
     async def _keep_an_engine(self, store: Datastore) -> NoReturn:
         """Another datastore or pod source needs a new one."""

@@ -43,7 +43,7 @@ def debug_routes(controller: Controller) -> list[web.RouteDef]:
             "caches": caches,
             "findings": state.findings,
             "blocksJudged": state.blocks_judged,
-            "worstLoopLagSeconds": round(controller.worst_loop_lag, 4),
+            "worstLoopLagSeconds": round(controller.metrics.worst_loop_lag, 4),
         }
         return web.json_response(memstats.process_stats() | ours)
 

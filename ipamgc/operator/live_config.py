@@ -249,12 +249,7 @@ class LiveConfig:
     async def _create(self) -> None:
         # Deleting the resource must never be a way into enforcement.
         stop = _STOP if await self._was_deleted() else {}
-        body: Body = {
-            "apiVersion": CONFIGS.api_version,
-            "kind": CONFIGS.kind,
-            "metadata": {"name": config.NAME},
-            "spec": _STOP | self._seed | stop,
-        }
+        body = CONFIGS.body(metadata={"name": config.NAME}, spec=_STOP | self._seed | stop)
         if self._values:
             body = self._values.applied_to(body, self._values.spec | stop)
         try:

@@ -67,11 +67,7 @@ async def _check(client: Client, store: Datastore, lease_namespace: str | None) 
     async def review(need: tuple[str, Resource, dict[str, str]]) -> None:
         verb, resource, more = need
         attributes = {"verb": verb, "group": resource.group, "resource": resource.plural, **more}
-        body = {
-            "apiVersion": ACCESS_REVIEWS.api_version,
-            "kind": ACCESS_REVIEWS.kind,
-            "spec": {"resourceAttributes": attributes},
-        }
+        body = ACCESS_REVIEWS.body(spec={"resourceAttributes": attributes})
         answer = await client.json("create", ACCESS_REVIEWS.collection(), body=body)
         if answer.get("status", {}).get("allowed") is False:
             what = "/".join(filter(None, (resource.qualified, more.get("subresource"))))

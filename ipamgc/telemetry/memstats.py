@@ -1,4 +1,4 @@
-"""Memory and event-loop figures that are always cheap to read, and what the memory is used for."""
+"""Memory figures that are always cheap to read, and what the memory is used for."""
 
 import asyncio
 import ctypes
@@ -10,18 +10,16 @@ import sys
 import tracemalloc
 from asyncio.sslproto import SSLProtocol
 from collections import Counter
-from collections.abc import Callable
 from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
 # Bytes by path in a tree, such as ("libraries", "kopf", "objects").
 Parts = Counter[tuple[str, ...]]
 TOP_PARTS = "interpreter", "libraries", "tables", "findings", "buffers", "allocator", "unexplained"
 
-_LAG_TICK_SECONDS = 0.1
 _MAPPING = re.compile(
     r"^[0-9a-f]+-(?:\S+ +){5}(.*)\n(?:.*\n)*?Rss: +(\d+)(?:.*\n)*?Anonymous: +(\d+)", re.M
 )
@@ -154,20 +152,3 @@ def process_stats() -> dict[str, Any]:
         "openDescriptors": len(os.listdir("/dev/fd")) - 1,
         "heapTracing": tracemalloc.is_tracing(),
     }
-
-
-class LoopWatch:
-    """Measures how long the event loop is kept from its timers."""
-
-    def __init__(self, observe: Callable[[float], None]) -> None:
-        self._observe = observe
-        self.worst_lag = 0.0
-
-    async def run(self) -> NoReturn:
-        loop = asyncio.get_running_loop()
-        while True:
-            expected = loop.time() + _LAG_TICK_SECONDS
-            await asyncio.sleep(_LAG_TICK_SECONDS)
-            lag = max(0, loop.time() - expected)
-            self.worst_lag = max(self.worst_lag, lag)
-            self._observe(lag)

@@ -1,18 +1,22 @@
 """The metrics that accumulate, and how any family is built and written out."""
 
+import asyncio
 import copy
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from ipamgc.timing import monotonic
 
 Series = Mapping[Any, float]
 Labels = tuple[str, ...]
 
 OTHER = "(other)"
 _SERIES_A_PIECE = 500
+_LAG_TICK_SECONDS = 0.1
 
 
 class SyncMetrics:
@@ -44,12 +48,18 @@ class SyncMetrics:
             buckets=(0.01, 0.05, 0.1, 0.25, 1),
             registry=registry,
         )
+        self.worst_loop_lag = 0.0
 
     def families(self) -> list[Metric]:
         return list(self._registry.collect())
 
-    def observe_lag(self, seconds: float) -> None:
-        self._loop_lag.observe(seconds)
+    async def watch_loop(self) -> NoReturn:
+        """Measures how long the event loop is kept from its timers."""
+        while True:
+            expected = monotonic() + _LAG_TICK_SECONDS
+            await asyncio.sleep(_LAG_TICK_SECONDS)
+            self._loop_lag.observe(lag := max(0, monotonic() - expected))
+            self.worst_loop_lag = max(self.worst_loop_lag, lag)
 
     def passed(self, seconds: float, finished: float) -> None:
         self._passes.inc()

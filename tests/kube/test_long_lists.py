@@ -13,9 +13,9 @@ from ipamgc.datastore.kubernetes import KubernetesDatastore
 from ipamgc.errors import ApiError, ReplyTooLargeError
 from ipamgc.kube import lists, wire
 from ipamgc.kube.client import Client
-from ipamgc.kube.lists import JsonListStream, ProtobufListStream
 from ipamgc.kube.resources import NODES, PODS
 from ipamgc.kube.target import Target
+from ipamgc.kube.wire import JsonListStream, ProtobufListStream
 from tests.lab import proxy as faults
 from tests.lab import world
 

@@ -270,7 +270,7 @@ async def test_a_pod_uses_its_rotating_token(both, server, pki, monkeypatch, rer
         await client.json("get", "/probe")
         token.write_text("second")
         await client.json("get", "/probe")
-        assert client.credentials.namespace == "ipam"
+        assert client.credentials.choice.namespace == "ipam"
     assert [(call["authorization"], call["impersonate-user"]) for call in server.seen] == [
         (["Bearer first"], ["jane"]),
         (["Bearer second"], ["jane"]),

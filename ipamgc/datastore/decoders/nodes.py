@@ -124,16 +124,15 @@ def node(found: NodeJson) -> Node:
     taints = {taint.key for taint in spec.taints or ()}
     internal = [text(a.address) for a in status.addresses or () if a.type == "InternalIP"]
     ready, fenced = bool(readiness and readiness[0] == "True"), not taints.isdisjoint(_FENCES)
-    migrating = labels.get(_MIGRATION_LABEL, "calico") != "calico"
     virtual = _VIRTUAL_KUBELET in taints or labels.get("type") == "virtual-kubelet"
     record = Node(
         name=intern(required(meta.name)),
-        migrating_from_flannel=migrating,
+        migrating_from_flannel=labels.get(_MIGRATION_LABEL, "calico") != "calico",
         ready=ready,
         schedulable=not spec.unschedulable,
         windows=labels.get("kubernetes.io/os") == "windows",
         labels=Labels.of({**_calico_labels(annotations), **labels}),
-        pod_cidrs=tuple(text(cidr) for cidr in spec.podCIDRs or [spec.podCIDR] if cidr),
+        pod_cidrs=tuple(text(cidr) for cidr in spec.podCIDRs or [spec.podCIDR or ""] if cidr),
         created=seconds(meta.creationTimestamp),
         unreachable=readiness is not None and not ready and not fenced,
         fenced=fenced and not ready,

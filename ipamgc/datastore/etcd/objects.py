@@ -84,8 +84,7 @@ def body_of(kind: ObjectKind, name: str, entry: Entry, rename: Rename) -> Body:
     resource, value = kubernetes.V1.resources[kind], read_value(entry)
     if kind is ObjectKind.AFFINITY and not entry.value:
         value = {}  # As the oldest were written.
-    metadata = {"name": name, "resourceVersion": str(entry.mod_revision)}
-    body: Body = {"apiVersion": resource.api_version, "kind": resource.kind, "metadata": metadata}
+    body = resource.body(metadata={"name": name, "resourceVersion": str(entry.mod_revision)})
     if value is None or keys.key_of(kind, name) != entry.key:
         return body
     if kind in _WHOLE_OBJECTS:
