@@ -136,10 +136,8 @@ class BookAddresses(Action):
 
     def _new_block(self, judge: Judge, span: Span, owner: str) -> edits.Spec:
         claimed = {address - span.first for address in judge.view.claims(span)}
-        block, node = (
-            edits.new_block(span, owner, now=wall_clock(), last=claimed),
-            judge.view.node(owner),
-        )
+        block = edits.new_block(span, owner, now=wall_clock(), last=claimed)
+        node = judge.view.node(owner)
         reserved = (
             {0, 1, 2, span.size - 1} - claimed if node and node.windows and span.size > 4 else ()
         )

@@ -29,11 +29,7 @@ _SUSPECTS = {
 
 def _suspect(last_writer: str) -> str:
     """The CNI's next ADD hides the culprit, and etcd records none. Then the usual one is named."""
-    if (
-        not last_writer
-        or last_writer.startswith(("calico-ipam", "calico."))
-        or last_writer == "calico"
-    ):
+    if last_writer in ("", "calico") or last_writer.startswith(("calico-ipam", "calico.")):
         return _COLLECTOR
     known = (suspect for name, suspect in _SUSPECTS.items() if name in last_writer)
     return next(known, f"{last_writer!r}, which wrote the block last")

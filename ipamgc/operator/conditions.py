@@ -91,11 +91,8 @@ def _refusals(result: PassResult) -> str | None:
     if nodes:
         who.append(f"new pods on {len(nodes)} node(s), such as {min(nodes)}")
     why = ", ".join(reason for reason, _ in reasons.most_common())
-    return (
-        f"Calico has no address for {', or for '.join(who)} ({why}): run ipamgc check"
-        if who
-        else None
-    )
+    text = f"Calico has no address for {', or for '.join(who)} ({why}): run ipamgc check"
+    return text if who else None
 
 
 def _unbooked(state: State) -> str | None:

@@ -18,6 +18,7 @@ from ipamgc.timing import monotonic
 
 # The name without its prefix, the help, the series, and the names of the labels.
 Row = tuple[str, str, Series | float, str]
+_Labelled = tuple[Series, str]
 
 _OWN_METRICS = {Kind.CANNOT_ALLOCATE, Kind.UNALLOCATED_ADDRESS, Kind.HELD_ADDRESS}
 _FAULTS = {kind for kind, reason in CATALOGUE if CATALOGUE[kind, reason].wait is None} | REPAIRABLE
@@ -57,10 +58,8 @@ def _controller_rows(state: State) -> list[Row]:
     spec, journal = state.spec, state.journal
     released = _zeros(state.result, LEAK_REASONS)
     released.update(journal.released.items())
-    places = [
-        *_zeros(state.result, sorted(REPAIRABLE)),
-        *((NO_POOL, k) for k in sorted(REPAIRABLE)),
-    ]
+    kinds = sorted(REPAIRABLE)
+    places = [*_zeros(state.result, kinds), *((NO_POOL, kind) for kind in kinds)]
     repairs = {(kind, pool): journal.repaired[kind, pool] for pool, kind in places}
     unknown = {field: len(names) for field, names in state.unknown_names.items()}
     interval, decisions = parse_duration(spec.sync.full_scan_interval), journal.dry_run_decisions
@@ -104,6 +103,7 @@ def _count(
 
 def _finding_rows(result: PassResult) -> Iterator[Row]:
     leak, refusal, held = [Kind.LEAKED_ADDRESS], [Kind.CANNOT_ALLOCATE], [Kind.HELD_ADDRESS]
+    unbooked = [Kind.UNALLOCATED_ADDRESS]
     leaks = {**_zeros(result, LEAK_REASONS), **_count(result, leak, "pool reason")}
     yield "leaked_addresses", "Addresses leaked now, due or not.", leaks, "pool reason"
     counts = _count(result, REPORTED, "kind")
@@ -113,32 +113,17 @@ def _finding_rows(result: PassResult) -> Iterator[Row]:
     )
     yield "oldest_leak_age_seconds", "Since the oldest leak was first seen.", age, ""
     yield "leak_overdue_seconds", "The longest that a leak has outlived its grace.", overdue, ""
-    for name, text, kinds, labels, has_pod in (
-        ("held_addresses", "Held on nodes that have not been heard from.", held, "node", None),
-        ("cannot_allocate_pods", "Pods that Calico refuses.", refusal, "reason pool node", True),
-        (
-            "cannot_allocate_nodes",
-            "Nodes that can start no pod.",
-            refusal,
-            "reason pool node",
-            False,
-        ),
-        ("unbooked_addresses", "In use, yet free.", [Kind.UNALLOCATED_ADDRESS], "pool node", None),
-        (
-            "faults",
-            "Other findings but garbage.",
-            _FAULTS - _OWN_METRICS,
-            "kind reason pool node",
-            None,
-        ),
-    ):
+
+    def places(kinds: Container[Kind], labels: str, has_pod: bool | None = None) -> _Labelled:
         groups = len({"kind", "reason"} & {*labels.split()})
-        yield (
-            name,
-            text,
-            top(_count(result, kinds, labels, has_pod), _TOP_PLACES, for_each=groups),
-            labels,
-        )
+        return top(_count(result, kinds, labels, has_pod), _TOP_PLACES, for_each=groups), labels
+
+    where, others = "reason pool node", _FAULTS - _OWN_METRICS
+    yield "held_addresses", "Held on nodes that have not been heard from.", *places(held, "node")
+    yield "cannot_allocate_pods", "Pods that Calico refuses.", *places(refusal, where, True)
+    yield "cannot_allocate_nodes", "Nodes that can start no pod.", *places(refusal, where, False)
+    yield "unbooked_addresses", "In use, yet free.", *places(unbooked, "pool node")
+    yield "faults", "Other findings but garbage.", *places(others, f"kind {where}")
     wanted = top({(node,): n for node, n in result.waiting_for_held.items()}, _TOP_PLACES)
     yield "held_addresses_wanted", "Refused pods that a held address would serve.", wanted, "node"
     by_node = top(_count(result, leak, "node"), _TOP_SOURCES)
@@ -149,13 +134,8 @@ def _finding_rows(result: PassResult) -> Iterator[Row]:
         refused[reason, namespace] += count * (kind in refusal and bool(namespace))
     most = top(+leaking, _TOP_SOURCES)
     yield "leaked_addresses_by_namespace", "Leaks now, where there are most.", most, "pod_namespace"
-    most = top(+refused, _TOP_PLACES, for_each=1)
-    yield (
-        "cannot_allocate_pods_by_namespace",
-        "Pods that Calico refuses.",
-        most,
-        "reason pod_namespace",
-    )
+    most, labels = top(+refused, _TOP_PLACES, for_each=1), "reason pod_namespace"
+    yield "cannot_allocate_pods_by_namespace", "Pods that Calico refuses.", most, labels
 
 
 def _pool_rows(uses: Sequence[PoolUse]) -> Iterator[Row]:
@@ -171,20 +151,13 @@ def _pool_rows(uses: Sequence[PoolUse]) -> Iterator[Row]:
         ("free_blocks", "Blocks that can still be claimed.", "free_blocks"),
         ("serves_pods", "1 if pods can get addresses from it.", "serves_pods"),
     ):
-        yield (
-            f"pool_{name}",
-            text,
-            {p.name: getattr(use, attribute) for p, use in pools.items()},
-            "pool",
-        )
+        series = {pool.name: getattr(use, attribute) for pool, use in pools.items()}
+        yield f"pool_{name}", text, series, "pool"
     disabled = {pool.name: not use.enabled for pool, use in pools.items()}
     yield "pool_disabled", "1 if Calico allocates nothing from it.", disabled, "pool"
+    automatic = {pool: use for pool, use in pools.items() if use.serves_pods and not pool.manual}
     for name, attribute in (("addresses", "free"), ("blocks", "free_blocks")):
-        free = {
-            p: getattr(use, attribute)
-            for p, use in pools.items()
-            if use.serves_pods and not p.manual
-        }
+        free = {pool: getattr(use, attribute) for pool, use in automatic.items()}
         fallback = dict.fromkeys((pool.name for pool in pools), 0) | _fallback(free)
         yield f"pool_fallback_{name}", "Free in pools that take its pods.", fallback, "pool"
     fullest = {(pool.name, use.fullest_node[0]): use.fullest_node[1] for pool, use in pools.items()}

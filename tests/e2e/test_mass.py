@@ -46,7 +46,7 @@ def test_a_mass_accusation_of_living_pods_opens_the_breaker(lab, start):
     lab.plant(state)
     controller = start()
     live = [LIVE, *(f"10.0.0.{last + 30}" for last in range(1, 26))]
-    assert "--ignore-breaker" in lab.condition("BreakerOpen", "True")
+    assert "run what ipamgc check prints" in lab.condition("BreakerOpen", "True")
     controller.passes()
     settles(lab, [*live, *(f"10.0.0.{last + 1}" for last in range(1, 26))])
     assert controller.metric("ipamgc_breaker_open") == 1

@@ -14,8 +14,17 @@ from contextlib import suppress
 from multiprocessing import connection
 
 _context = multiprocessing.get_context("forkserver")
-# In this order, since the first applies ipamgc's footprint.
-_context.set_forkserver_preload([__name__, "tests.lab.altered", "ipamgc.operator.main"])
+# The first applies ipamgc's footprint. The last are those that it imports only when needed.
+_context.set_forkserver_preload(
+    [
+        "tests.lab.altered",
+        "ipamgc.operator.main",
+        "ipamgc.datastore.etcd.store",
+        "kubernetes_asyncio.client.api_client",
+        "lark",
+        __name__,
+    ]
+)
 
 
 def _run(module, arguments, log, env, cwd):

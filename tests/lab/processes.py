@@ -67,11 +67,12 @@ def _kill_children():
         kill(child)
 
 
-def eventually(check, what="", timeout=60, interval=0.1):
-    """The first true result of `check`."""
-    deadline = time.monotonic() + timeout
+def eventually(check, what="", timeout=60, interval=0.2):
+    """The first true result of `check`. A long wait asks less often, to spare a busy machine."""
+    began = time.monotonic()
+    deadline = began + timeout
     while not (result := check()):
         if time.monotonic() > deadline:
             raise AssertionError(f"after {timeout}s, still waiting for {what or check}")
-        time.sleep(interval)
+        time.sleep(max(interval, min(1, (time.monotonic() - began) / 8)))
     return result

@@ -92,8 +92,10 @@ def test_text_from_the_cluster_stays_text_in_logs_labels_and_events(lab, start):
     state.booked("shop/a\n%b", "10.0.0.3")
     lab.plant(state)
     controller = start("--calico-metrics", "--log-format=console")
-    # No pod of that name can be looked up, so it cannot be proven gone.
-    settles(lab, [LIVE, "10.0.0.3"])
+    # No pod or Node of those names can be looked up, so neither can be proven gone.
+    settles(lab, [LIVE, "10.0.0.2", "10.0.0.3"])
+    eventually(lambda: repr(name) in controller.log.read_text(), "the Node's name in the log")
+    controller.wait_for("ipamgc_leaked_addresses_by_node", 1, node=name)
     eventually(lambda: lab.api.list("Event"))
     assert "\x1b" not in controller.log.read_text()
     assert not any(line.startswith("fake") for line in controller.log.read_text().splitlines())
@@ -116,7 +118,7 @@ def test_profiles_are_bounded_and_taken_one_at_a_time(lab, start):
     assert b"inuse_space" in gzip.decompress(heap.result().data)
     assert controller.get("/debug/memstats").json()["heapTracing"] is False
     assert controller.logged("standing by") == []
-    assert b"Reflector.run" in controller.get("/debug/pprof/tasks?debug=1").data
+    assert b"Follower.run" in controller.get("/debug/pprof/tasks?debug=1").data
 
 
 def test_kubectl_describe_shows_the_events(lab, start):
@@ -221,5 +223,5 @@ def test_go_tool_pprof_reads_every_profile(lab, start, tmp_path):
         command = ["go", "tool", "pprof", "-top", tmp_path / "profile"]
         top = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         assert f"Type: {kind}" in top
-        wanted = "libraries/kopf" if path == "heap" else r"BaseEventLoop._run_once|Reflector.run"
+        wanted = "libraries/kopf" if path == "heap" else r"BaseEventLoop._run_once|Follower.run"
         assert re.search(wanted, top)
