@@ -182,11 +182,11 @@ def test_the_cni_acts_just_before_each_write(lab, proxy, start, build, meanwhile
 def test_a_del_while_the_block_is_there_and_its_handles_are_not_leaves_nothing(
     lab, proxy, start, when
 ):
-    state = World()
+    state = World(bare=True)
     state.block("10.0.1.0/26", "n1")
     for last in range(1, 7):
         state.running(f"shop/p{last}", f"10.0.1.{last}")
-    lab.plant([*World(), *without_ipam(state)])
+    lab.plant([*World(), *state.of_kind("Pod")])
     handles = []
 
     def delete():

@@ -31,7 +31,8 @@ def _run(module, arguments, log, env, cwd):
     os.setsid()
     os.chdir(cwd)
     os.environ.clear()
-    os.environ.update(env)
+    # The system's CAs are slow to read, and no server of a test needs them.
+    os.environ.update(env, SSL_CERT_FILE=os.devnull)
     with open(log, "ab") as output:
         for descriptor in (1, 2):
             os.dup2(output.fileno(), descriptor)

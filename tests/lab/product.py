@@ -30,8 +30,6 @@ def environment(**more):
     leading = ("KUBE", "ETCD_", "DATASTORE_", "CALICO_API", "CALICO_ETCD_", "CALICO_DATASTORE_")
     clean = {k: v for k, v in os.environ.items() if not k.startswith(leading)}
     etcd = _etcd_beside(more.get("KUBECONFIG"))
-    # Reading the system's CAs is a third of a start, and no server of a test needs them.
-    clean["SSL_CERT_FILE"] = os.devnull
     return {**clean, "KUBECONFIG": "/nonexistent/kubeconfig", **etcd, **more}
 
 

@@ -208,7 +208,7 @@ def test_heap_tracing_from_the_start_shows_the_cache_being_built(lab, start):
 @pytest.mark.skipif(not shutil.which("go"), reason="go tool pprof needs Go")
 def test_go_tool_pprof_reads_every_profile(lab, start, tmp_path):
     lab.plant(leaky_world())
-    controller = start()
+    controller = start(forked=False)
     for path, kind in (
         ("heap", "inuse_space"),
         ("heap?seconds=3", "inuse_space"),
