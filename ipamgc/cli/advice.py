@@ -5,7 +5,7 @@ A command is given only if it cures what it is printed for, and changes no other
 
 import re
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import NamedTuple
@@ -14,7 +14,6 @@ from msgspec.structs import replace
 
 from ipamgc.cli.plan import Plan, ReleasePlan, RepairPlan, Selection
 from ipamgc.cli.snapshot import Snapshot
-from ipamgc.core.addresses import Span
 from ipamgc.core.allocator import Allocator, Answer, Reason
 from ipamgc.core.catalogue import Kind, Rule
 from ipamgc.core.diagnosis import Relief
@@ -24,6 +23,7 @@ from ipamgc.core.judging import find, find_again
 from ipamgc.core.model import Block, Manager, ObjectKind, Pod, Pool, Record
 from ipamgc.core.times import format_duration
 from ipamgc.core.verdicts import Judge
+from ipamgc.core.view import claims_at
 from ipamgc.core.words import counted, listed, named
 from ipamgc.errors import SetupError
 
@@ -62,12 +62,10 @@ class Advisor:
             flags += [("as-group", group) for group in target.as_groups]
         if program != "kubectl":
             flags.append(("calico-config" if ours else "config", target.calico_config))
-        variable = (
-            f"KUBECONFIG={shlex.quote(target.kubeconfig)} "
-            if target.kubeconfig and not ours
-            else ""
-        )
-        return variable + shlex.join([program, *words, *(f"--{n}={v}" for n, v in flags if v)])
+        command = shlex.join([program, *words, *(f"--{n}={v}" for n, v in flags if v)])
+        if target.kubeconfig and not ours:
+            return f"KUBECONFIG={shlex.quote(target.kubeconfig)} {command}"
+        return command
 
     def eviction(self, namespace: str, name: str) -> str:
         """Unlike a deletion, the API server refuses it while a disruption budget forbids it."""
@@ -99,12 +97,8 @@ class Advisor:
         if finding.is_repair:
             return self._repairs.get(finding.key, Cure())
         # Many findings have one cause, and trying a command takes a while.
-        cause = (
-            finding.kind,
-            finding.detail,
-            finding.heard_from,
-            finding.node * (finding.reason == Reason.BLOCK_LIMIT),
-        )
+        node = finding.node if finding.reason == Reason.BLOCK_LIMIT else ""
+        cause = finding.kind, finding.detail, finding.heard_from, node
         if cause not in self._cures:
             self._cures[cause] = self._find_cure(finding)
         return self._cures[cause]
@@ -127,6 +121,8 @@ class Advisor:
         self, garbage: list[Finding], selection: Selection, *flags: str
     ) -> tuple[ReleasePlan | None, str]:
         """The plan and the command that free as much of this garbage as may be freed."""
+        if not garbage:
+            return None, ""
         snapshot = self._snapshot
         grace = max([_DEFAULT_GRACE, *map(snapshot.controller_policy.floor, garbage)])
         flags += ("--grace", format_duration(grace)) if grace > _DEFAULT_GRACE else ()
@@ -141,8 +137,7 @@ class Advisor:
 
     @cached_property
     def _for_leaks(self) -> tuple[ReleasePlan | None, str]:
-        leaks = self._snapshot.of_kind(Kind.LEAKED_ADDRESS)
-        return self.release(leaks, Selection()) if leaks else (None, "")
+        return self.release(self._snapshot.of_kind(Kind.LEAKED_ADDRESS), Selection())
 
     @cached_property
     def leak_relief(self) -> Relief:
@@ -156,41 +151,29 @@ class Advisor:
         if self._snapshot.controller_policy.breaker.is_open:
             text += " Many of their pods still exist, so read the plan before you say yes."
         cures = dict.fromkeys(plan.due if plan else (), Cure(text, command))
-        rest = [
-            f
-            for f in self._snapshot.findings
-            if f.is_garbage and f.address is None and f.key not in cures
-        ]
-        plan, command = self.release(rest, Selection()) if rest else (None, "")
-        return (
-            dict.fromkeys(plan.due if plan else (), Cure("To collect the other garbage:", command))
-            | cures
-        )
+        objects = (f for f in self._snapshot.findings if f.is_garbage and f.address is None)
+        plan, command = self.release([f for f in objects if f.key not in cures], Selection())
+        other = Cure("To collect the other garbage:", command)
+        return dict.fromkeys(plan.due if plan else (), other) | cures
 
     def relief(self, plan: Plan) -> Relief:
-        freed = {f.address for f in plan.due.values() if f.kind is Kind.LEAKED_ADDRESS}
-        names = {
-            f.name for f in plan.due.values() if f.traits.rule in (Rule.ADDRESSES, Rule.EMPTY_BLOCK)
-        }
+        cache, due = self._cache, plan.due.values()
+        freed = {f.address for f in due if f.kind is Kind.LEAKED_ADDRESS}
+        names = {f.name for f in due if f.traits.rule in (Rule.ADDRESSES, Rule.EMPTY_BLOCK)}
         refused = (f.pod for f in self._snapshot.of_kind(Kind.CANNOT_ALLOCATE) if f.pod)
-        waiting = list(filter(None, map(self._cache.pod, refused)))
+        waiting = list(filter(None, map(cache.pod, refused)))
 
         def without_leaks(block: Block) -> Change:
             first = block.span.first if block.span else 0
             kept = tuple(a for a in block.allocations if first + a.ordinal not in freed)
             return ObjectKind.BLOCK, replace(block, allocations=kept)
 
-        with self.supposing(
-            map(without_leaks, filter(None, map(self._cache.block_table.get, names)))
-        ):
-            empty = [f for name in names for f in find(Judge(self._cache), Rule.EMPTY_BLOCK, name)]
-            deleted = [f.name for f in empty if f.node_gone or f.key in plan.due]
-            gone: list[Change] = [(ObjectKind.BLOCK, name) for name in deleted]
-            gone += [
-                (ObjectKind.AFFINITY, a.name)
-                for name in deleted
-                for a in self._cache.affinities_of(name)
-            ]
+        with self.supposing(map(without_leaks, filter(None, map(cache.block_table.get, names)))):
+            empty = [f for name in names for f in find(Judge(cache), Rule.EMPTY_BLOCK, name)]
+            gone: list[Change] = []
+            for name in (f.name for f in empty if f.node_gone or f.key in plan.due):
+                gone.append((ObjectKind.BLOCK, name))
+                gone += [(ObjectKind.AFFINITY, a.name) for a in cache.affinities_of(name)]
             with self.supposing(gone if waiting else ()) as after:
                 return Relief(len(freed), len(empty), after.how_many_start(waiting), len(waiting))
 
@@ -199,18 +182,12 @@ class Advisor:
         cures: dict[Key, Cure] = {}
         with suppress(SetupError):
             plan = RepairPlan(self._snapshot, Selection(), network_name="", trust_status=False)
-            cures = dict.fromkeys(
-                plan.due,
-                Cure(
-                    f"To mend {counted(len(plan.due), 'fault')} in IPAM:",
-                    self.words("ipamgc", "repair"),
-                ),
-            )
-            whys = {declined.address: declined.why for declined in plan.declined}
-            for finding in (
-                f for f in self._snapshot.findings if f.is_repair and f.address in whys
-            ):
-                cures[finding.key] = Cure(f"Repair would refuse: {whys[finding.address or 0]}.")
+            text = f"To mend {counted(len(plan.due), 'fault')} in IPAM:"
+            cures = dict.fromkeys(plan.due, Cure(text, self.words("ipamgc", "repair")))
+            whys: dict[int | None, str] = {each.address: each.why for each in plan.declined}
+            for finding in self._snapshot.findings:
+                if finding.is_repair and finding.address in whys:
+                    cures[finding.key] = Cure(f"Repair would refuse: {whys[finding.address]}.")
         return cures
 
     def _fence(self, held: Finding) -> Cure:
@@ -234,31 +211,25 @@ class Advisor:
         """All but the one that IPAM names. A tunnel takes a new address when calico-node starts."""
         cache, address, judge = self._cache, duplicate.address or 0, Judge(self._cache)
         allocation = next((booking.allocation for booking in judge.bookings_at(address)), None)
-        held = holders(
-            cache, address, cache.claims(Span(address, address)).get(address, []), allocation
-        )
+        held = holders(cache, address, claims_at(cache, address), allocation)
         stays = booked_holder(held, allocation) or next((c for c in held if not c.pod), None)
         if stays is None and not (allocation and allocation.vm):
-            return Cure(
-                "None of them is booked, so choose which one to keep, and restart the rest."
-            )
+            text = "None of them is booked, so choose which one to keep, and restart the rest."
+            return Cure(text)
         texts, commands, changes = [], [], list[Change]()
         for claim in (claim for claim in held if claim != stays):
             node = cache.node(claim.node)
             pod = cache.pod(claim.pod) if claim.pod else self._snapshot.calico_nodes.get(claim.node)
             texts.append(f"pod {claim.pod}" if claim.pod else f"calico-node on node {claim.node}")
-            if (
-                node
-                and pod
-                and is_plain(*pod.name.split("/"))
-                and (not claim.pod or self._comes_back(pod))
-            ):
-                commands.append(self.eviction(*pod.name.split("/")))
-                changes.append(
-                    (ObjectKind.POD, pod.name)
-                    if claim.pod
-                    else (ObjectKind.NODE, replace(node, claims=()))
-                )
+            if not (node and pod and is_plain(*pod.name.split("/"))):
+                continue
+            if not claim.pod:
+                changes.append((ObjectKind.NODE, replace(node, claims=())))
+            elif self._comes_back(pod):
+                changes.append((ObjectKind.POD, pod.name))
+            else:
+                continue
+            commands.append(self.eviction(*pod.name.split("/")))
         text = f"Restart {listed(texts)}, to get a new address."
         with self.supposing(changes):
             cured = not find_again(Judge(cache), [duplicate])
@@ -279,21 +250,17 @@ class Advisor:
         def ask(allocator: Allocator) -> Answer:
             return allocator.for_pod(pod) if pod else allocator.for_node(node)
 
-        disabled = [
-            *filter(None, map(self._cache.pool_table.get, ask(self._snapshot.allocator).disabled))
-        ]
+        names = ask(self._snapshot.allocator).disabled
+        disabled = [*filter(None, map(self._cache.pool_table.get, names))]
         for change, words in self._changes_against(refusal, disabled[:_POOLS_TRIED]):
             before = self._pools_of_running_pods(self._snapshot.allocator)
             with self.supposing([change]) as after:
-                now = self._pools_of_running_pods(after)
-                if not ask(after).reason and all(
-                    now.get(place) == pools for place, pools in before.items()
-                ):
+                unchanged = before.items() <= self._pools_of_running_pods(after).items()
+                if unchanged and not ask(after).reason:
                     return Cure("", self.words("calicoctl", *words))
         if managed := [pool.name for pool in disabled if pool.operator_managed]:
-            return Cure(
-                f"The Tigera operator manages {named('pool', managed)}: change its Installation."
-            )
+            pools = named("pool", managed)
+            return Cure(f"The Tigera operator manages {pools}: change its Installation.")
         return Cure()
 
     def _changes_against(
@@ -308,18 +275,14 @@ class Advisor:
         # Without strict affinity, calicoctl refuses to set a limit.
         if refusal.reason == Reason.BLOCK_LIMIT and settings.strict_affinity:
             higher = replace(settings, block_limit=settings.block_limit * 2)
-            yield (
-                (ObjectKind.IPAM_CONFIG, higher),
-                ["ipam", "configure", f"--max-blocks-per-host={higher.block_limit}"],
-            )
+            flag = f"--max-blocks-per-host={higher.block_limit}"
+            yield (ObjectKind.IPAM_CONFIG, higher), ["ipam", "configure", flag]
         for pool in disabled:
             if is_plain(pool.name) and not pool.operator_managed:
                 patch = ["patch", "ippool", pool.name, "-p", '{"spec":{"disabled":false}}']
                 yield (ObjectKind.POOL, replace(pool, disabled=False)), patch
 
-    def _pools_of_running_pods(
-        self, allocator: Allocator
-    ) -> dict[tuple[str, str], tuple[str, ...]]:
+    def _pools_of_running_pods(self, allocator: Allocator) -> dict[tuple[str, str], Sequence[str]]:
         """By namespace and node, the pools that their next pod may use, if it would start."""
         return {
             (pod.namespace, pod.node): allocator.eligible_pools(node, pod.namespace)
@@ -329,7 +292,5 @@ class Advisor:
 
     @cached_property
     def _one_pod_of_each_place(self) -> list[Pod]:
-        pods = self._cache.pod_table.named("")
-        return [
-            *{(p.namespace, p.node): p for p in pods if p.reported and not p.names_pools}.values()
-        ]
+        plain = (p for p in self._cache.pod_table.named("") if p.reported and not p.names_pools)
+        return [*{(pod.namespace, pod.node): pod for pod in plain}.values()]

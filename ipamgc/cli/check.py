@@ -7,7 +7,6 @@ from itertools import groupby
 
 import click
 from msgspec import field
-from msgspec.structs import astuple
 
 from ipamgc import __version__
 from ipamgc.cache.cache import Cache
@@ -24,7 +23,7 @@ from ipamgc.core.report import Json, PoolRow, Summary
 from ipamgc.core.times import format_rfc3339, parse_rfc3339
 from ipamgc.core.verdicts import IN_USE
 from ipamgc.core.view import bookings
-from ipamgc.core.words import counted, named, shortened
+from ipamgc.core.words import counted, named, shortened, tallied
 from ipamgc.errors import SetupError
 from ipamgc.kube.target import Target
 from ipamgc.telemetry.logs import printable
@@ -128,12 +127,8 @@ def run(
     def check(target: Target, label: str) -> Report:
         snapshot = take_snapshot(dumps, target, label=label)
         advisor = Advisor(snapshot)
-        report = _report(
-            snapshot,
-            advisor,
-            sys.maxsize if show_all else _FEW,
-            listed=output == "json" or bool(label),
-        )
+        most = sys.maxsize if show_all else _FEW
+        report = _report(snapshot, advisor, most, listed=output == "json" or bool(label))
         report.blocks = list(_blocks(snapshot.cache)) if show_blocks else None
         report.borrowed = list(_borrowed(snapshot.cache)) if show_borrowed else None
         kinds.update(finding.kind for finding in snapshot.findings if finding.kind in REPORTED)
@@ -149,9 +144,8 @@ def run(
             reports.append(check(target, f"{target.context}: "))
         except Exception as error:  # The other clusters are still worth checking.
             complain(f"{target.context}: {(cause := describe(error, 'check'))}")
-            reports.append(
-                Failure(target.context, None, format_rfc3339(wall_clock()), __version__, cause)
-            )
+            now = format_rfc3339(wall_clock())
+            reports.append(Failure(target.context, None, now, __version__, cause))
     if output == "json":
         print_json({"clusters": reports} if len(targets) > 1 else reports[0])
     elif len(targets) > 1:
@@ -163,10 +157,8 @@ def run(
 
 def _report(snapshot: Snapshot, advisor: Advisor, most: int, *, listed: bool) -> Report:
     """`most` is for nodes, and for sources of each sort. Without `listed` it has no findings."""
-    cache = snapshot.cache
-    uses = snapshot.surveyor.uses
-    findings = snapshot.findings
-    connection = snapshot.connection
+    cache, connection = snapshot.cache, snapshot.connection
+    uses, findings = snapshot.surveyor.uses, snapshot.findings
     for pool in cache.pools():
         if pool.span == Span(IPV6, LAST_ADDRESS):
             raise SetupError(
@@ -216,18 +208,11 @@ def _doubts(snapshot: Snapshot, kept: Counter[str]) -> Iterator[str]:
     if maybe_refused := sum(count for why, count in unanswered.items() if why.likely):
         yield f"Calico may be refusing {counted(maybe_refused, 'waiting pod')}"
     if len(waiting := snapshot.unexplained) > maybe_refused:
-        verb = "waits" if len(waiting) == 1 else "wait"
-        yield (
-            f"{counted(len(waiting), 'pod')} {verb} for a sandbox with no sign of why, such as "
-            f"{min(waiting)}"
-        )
-    stuck = {
-        finding.node
-        for finding in snapshot.of_kind(Kind.POD_STUCK, Kind.NO_TUNNEL_ADDRESS, Kind.HELD_ADDRESS)
-    }
-    if down := sorted(
-        n for n, pod in snapshot.calico_nodes.items() if pod.unready and n not in stuck
-    ):
+        wait = f"{counted(len(waiting), 'pod')} {'waits' if len(waiting) == 1 else 'wait'}"
+        yield f"{wait} for a sandbox with no sign of why, such as {min(waiting)}"
+    told = snapshot.of_kind(Kind.POD_STUCK, Kind.NO_TUNNEL_ADDRESS, Kind.HELD_ADDRESS)
+    unready = {node for node, pod in snapshot.calico_nodes.items() if pod.unready}
+    if down := sorted(unready - {finding.node for finding in told}):
         yield f"calico-node is not ready on {named('node', down)}"
     if unjudged := kept["not-in-dump"]:
         yield f"{unjudged:,} of {kept.total():,} allocations were not judged"
@@ -240,17 +225,14 @@ def _notes(snapshot: Snapshot) -> Iterator[str]:
         yield f"{note}: that rests on {unseen}." + f" As far as we see, {likely}." * bool(likely)
     nodes = cache.node_table.records.values()
     ranges = [*filter(None, map(span_of_cidr, {cidr for node in nodes for cidr in node.pod_cidrs}))]
+    for_pods = [use.pool for use in snapshot.surveyor.uses if use.pool and use.serves_pods]
     for family in (4, 6):
-        serving = [
-            u.pool
-            for u in snapshot.surveyor.uses
-            if u.serves_pods and u.pool and u.pool.span and u.pool.span.family == family
-        ]
+        serving = [pool.name for pool in for_pods if pool.span and pool.span.family == family]
         ours = [span for span in ranges if span.family == family]
         if serving and ours and not any(cache.pools().overlapping(span) for span in ours):
             yield (
-                f"No Node's podCIDR lies in {named('pool', [pool.name for pool in serving])}. If "
-                "kube-proxy's cluster CIDR leaves the pools out too, it masquerades pods' traffic."
+                f"No Node's podCIDR lies in {named('pool', serving)}. If kube-proxy's cluster CIDR "
+                "leaves the pools out too, it masquerades pods' traffic."
             )
     yield from snapshot.notes
     if (outcomes := snapshot.status.dry_run_outcomes) and snapshot.spec.dry_run:
@@ -269,9 +251,8 @@ def _fullest_nodes(snapshot: Snapshot, most: int) -> list[NodeRow]:
 
 def _blocks(cache: Cache) -> Iterator[BlockRow]:
     for block in filter(None, map(cache.block, cache.block_table.names())):
-        yield BlockRow(
-            block.cidr, block.affinity, block.span.size if block.span else 0, len(block.allocations)
-        )
+        size = block.span.size if block.span else 0
+        yield BlockRow(block.cidr, block.affinity, size, len(block.allocations))
 
 
 def _borrowed(cache: Cache) -> Iterator[BorrowedRow]:
@@ -291,16 +272,12 @@ def _leak_sources(snapshot: Snapshot, most: int) -> LeakSources | None:
         now = min(now, newest) if newest > 0 else now
 
     def times(source: sources.Source) -> tuple[str | None, str | None, bool]:
-        oldest, newest = (
-            format_rfc3339(at) if at else None for at in (source.oldest, source.newest)
-        )
-        return oldest, newest, source.is_running(now)
+        ends = [format_rfc3339(at) if at else None for at in (source.oldest, source.newest)]
+        return ends[0], ends[1], source.is_running(now)
 
     def rows(key: Callable[[Finding], str]) -> list[SourceRow]:
-        return [
-            SourceRow(s.name, s.leaked, s.pods, *times(s))
-            for s in sources.ranked(leaks, key)[:most]
-        ]
+        largest = sources.ranked(leaks, key)[:most]
+        return [SourceRow(s.name, s.leaked, s.pods, *times(s)) for s in largest]
 
     return LeakSources(
         format_rfc3339(now),
@@ -321,10 +298,9 @@ def _show(report: Report, snapshot: Snapshot, advisor: Advisor, *, show_all: boo
     layouts += [(1, False, shown) for shown in reversed(range(len(groups)))]
     for rows, tables, shown in [(sys.maxsize, True, len(groups))] if show_all else layouts:
         screen, listed = Screen(), set(groups[:shown])
-        _show_opening(screen, report, findings, advisor)
-        show_findings(
-            screen, [f for f in findings if (f.kind, f.reason) in listed], rows, advisor.cure
-        )
+        _show_opening(screen, report.diagnosis, findings, advisor)
+        chosen = [f for f in findings if (f.kind, f.reason) in listed]
+        show_findings(screen, chosen, rows, advisor.cure)
         screen.more(len(groups) - shown, "kinds of finding; --all lists them")
         for note in report.notes[:rows]:
             screen.paragraph(note, "yellow")
@@ -332,17 +308,15 @@ def _show(report: Report, snapshot: Snapshot, advisor: Advisor, *, show_all: boo
         if screen.height <= SCREEN_LINES:
             break
     with screen:
-        _table(screen, ["BLOCK", "AFFINITY", "SIZE", "USED"], report.blocks or ())
-        _table(screen, ["BORROWED", "BY NODE", "POD", "FROM NODE"], report.borrowed or ())
+        screen.section(["BLOCK", "AFFINITY", "SIZE", "USED"], report.blocks or ())
+        screen.section(["BORROWED", "BY NODE", "POD", "FROM NODE"], report.borrowed or ())
 
 
-def _show_opening(
-    screen: Screen, report: Report, findings: list[Finding], advisor: Advisor
-) -> None:
-    healthy = report.diagnosis.cause == "healthy" and not report.diagnosis.doubt
-    screen.say(report.diagnosis.text, "bold green" if healthy else "bold yellow")
+def _show_opening(screen: Screen, said: Diagnosis, found: list[Finding], advisor: Advisor) -> None:
+    healthy = said.cause == "healthy" and not said.doubt
+    screen.say(said.text, "bold green" if healthy else "bold yellow")
     # Repair comes first, lest a restarted pod be given an address that is in use.
-    ours = sorted((f for f in findings if f.traits.remedy), key=lambda f: not f.is_repair)
+    ours = sorted((f for f in found if f.traits.remedy), key=lambda f: not f.is_repair)
     for text, command in dict.fromkeys(map(advisor.cure, ours)):
         if command:
             screen.paragraph(text, "cyan")
@@ -380,16 +354,11 @@ def _show_by_cause(screen: Screen, findings: list[Finding], most: int) -> list[F
         by_cause.setdefault(finding.detail, []).append(finding)
     causes = sorted(by_cause.values(), key=len, reverse=True)[:most]
     for group in causes:
-        cause, served = group[0].detail, group[0].kind is Kind.POD_STUCK
-        screen.say(
-            f"IPAM would serve these, but {cause}:"
-            if served
-            else f"{cause[:1].upper()}{cause[1:]}:",
-            indent=2,
-        )
-        screen.table(
-            None, [(f.pod or "any new pod", f"on {f.node}") for f in group[:most]], indent=4
-        )
+        served = "IPAM would serve these, but " if group[0].kind is Kind.POD_STUCK else ""
+        cause = served + group[0].detail
+        screen.say(f"{cause[:1].upper()}{cause[1:]}:", indent=2)
+        askers = [(f.pod or "any new pod", f"on {f.node}") for f in group[:most]]
+        screen.table(None, askers, indent=4)
         screen.more(len(group) - most, indent=4)
         if event := next((finding.event for finding in group if finding.event), ""):
             screen.say(f"Event: {shortened(event, 150 * most)}", "dim", indent=4)
@@ -399,85 +368,56 @@ def _show_by_cause(screen: Screen, findings: list[Finding], most: int) -> list[F
 
 def _row(finding: Finding) -> list[str]:
     if finding.address is not None:
-        return [
-            format_address(finding.address),
-            finding.pod or finding.handle,
-            finding.node,
-            finding.detail,
-        ]
+        owner = finding.pod or finding.handle
+        return [format_address(finding.address), owner, finding.node, finding.detail]
     if finding.traits.rule in (Rule.HANDLE, Rule.SYMPTOMS):
         return [finding.name, finding.detail]
     subject = finding.block or finding.node or finding.pool
     return [subject or finding.name, finding.node if finding.block else "", finding.detail]
 
 
-def _table(screen: Screen, headings: Sequence[str], rows: Sequence[Json]) -> None:
-    if rows:
-        screen.say()
-        screen.table(headings, map(astuple, rows))
-
-
 def _show_usage(screen: Screen, report: Report, most: int, *, tables: bool) -> None:
     summary, found = report.summary, report.leak_sources
-    cooling = summary.allocations - summary.in_use - summary.leaked
-    screen.paragraph(
-        f"{counted(summary.blocks, 'block')}, {counted(summary.allocations, 'allocation')}: "
-        f"{summary.in_use:,} in use, {summary.leaked:,} leaked"
-        + f", {cooling:,} cooling down"
-        * bool(cooling)
-    )
+    totals = f"{counted(summary.blocks, 'block')}, {counted(summary.allocations, 'allocation')}"
+    states = f"{summary.in_use:,} in use, {summary.leaked:,} leaked"
+    if cooling := summary.allocations - summary.in_use - summary.leaked:
+        states += f", {cooling:,} cooling down"
+    screen.paragraph(f"{totals}: {states}")
     if report.kept.keys() - {IN_USE.reason}:
-        screen.say(
-            "Kept, by reason: " + ", ".join(f"{n:,} {reason}" for reason, n in report.kept.items())
-        )
-    if report.outside_enabled_pools:
-        screen.say(
-            f"{counted(report.outside_enabled_pools, 'address')} in use outside every enabled pool"
-        )
+        screen.say(f"Kept, by reason: {tallied(report.kept)}")
+    if outside := report.outside_enabled_pools:
+        screen.say(f"{counted(outside, 'address')} in use outside every enabled pool")
     fullest = sorted(report.pools, key=lambda p: p.free / (p.size or 1))[:most]
-    rows = [
-        (
-            p.name + " (disabled)" * p.disabled,
-            p.cidr,
-            bar(1 - p.free / p.size) if p.size else "",
-            p.allocated,
-            amount(p.free),
-            amount(p.free_blocks),
-        )
-        for p in sorted(fullest, key=lambda pool: (not pool.size, pool.name))
-    ]
+    rows = map(_pool_cells, sorted(fullest, key=lambda pool: (not pool.size, pool.name)))
     screen.table(["POOL", "CIDR", "USAGE", "USED", "FREE", "FREE BLOCKS"], rows)
     screen.more(len(report.pools) - most)
     if found and found.newest:
-        opening = "Still leaking: the" if found.running else "The"
-        screen.say(
-            f"{opening} newest leaked address was allocated {_age(found.newest, found)} ago."
-        )
+        opening, age = "Still leaking: the" if found.running else "The", _age(found.newest, found)
+        screen.say(f"{opening} newest leaked address was allocated {age} ago.")
     if not tables:
         return
-    screen.say(
-        "Calico: " + " ".join(f"{k}={str(v).lower()}" for k, v in report.configuration.items()),
-        "dim",
-    )
-    _table(screen, ["NODE", "ADDRESSES", "BLOCKS", "BORROWED"], report.nodes[:most])
+    settings = (f"{name}={str(value).lower()}" for name, value in report.configuration.items())
+    screen.say(f"Calico: {' '.join(settings)}", "dim")
+    screen.section(["NODE", "ADDRESSES", "BLOCKS", "BORROWED"], report.nodes[:most])
     if found:
-        screen.paragraph(
-            "Leaks by age: " + ", ".join(f"{n:,} {age}" for age, n in found.ages.items() if n)
-        )
-        ranked = {"namespace": found.namespaces, "workload": found.workloads, "node": found.nodes}
-        origins = [
-            (
-                f"{sort} {s.name}",
-                s.leaked,
-                s.pods,
-                _age(s.oldest, found),
-                _age(s.newest, found),
-                "running" if s.running else "old" if s.newest else "-",
-            )
-            for sort, rows_of_sort in ranked.items()
-            for s in rows_of_sort[:most]
-        ]
-        screen.table(["SOURCE", "LEAKED", "PODS", "OLDEST", "NEWEST", "STATE"], origins)
+        screen.paragraph(f"Leaks by age: {tallied(found.ages)}")
+        headings = ["SOURCE", "LEAKED", "PODS", "OLDEST", "NEWEST", "STATE"]
+        screen.table(headings, _origins(found, most))
+
+
+def _pool_cells(pool: PoolRow) -> Sequence[object]:
+    name = pool.name + " (disabled)" * pool.disabled
+    usage = bar(1 - pool.free / pool.size) if pool.size else ""
+    return name, pool.cidr, usage, pool.allocated, amount(pool.free), amount(pool.free_blocks)
+
+
+def _origins(found: LeakSources, most: int) -> Iterator[Sequence[object]]:
+    ranked = {"namespace": found.namespaces, "workload": found.workloads, "node": found.nodes}
+    for sort, rows in ranked.items():
+        for row in rows[:most]:
+            ages = _age(row.oldest, found), _age(row.newest, found)
+            state = "running" if row.running else "old" if row.newest else "-"
+            yield f"{sort} {row.name}", row.leaked, row.pods, *ages, state
 
 
 def _age(moment: str | None, found: LeakSources) -> str:
@@ -488,23 +428,15 @@ def _age(moment: str | None, found: LeakSources) -> str:
 
 def _show_contexts(reports: Sequence[Report | Failure]) -> None:
     """One line each, however long its name: such a line is for grep as well."""
-    rows = [("CONTEXT", "DIAGNOSIS", "IN USE", "LEAKED", "FINDINGS")]
+    rows: list[Sequence[str]] = [("CONTEXT", "DIAGNOSIS", "IN USE", "LEAKED", "FINDINGS")]
     for report in reports:
         name = printable(report.context or "")
         if isinstance(report, Failure):
             rows.append((name, "not-checked", "-", "-", "-"))
         else:
-            summary = report.summary
             cause = "in-doubt" if report.diagnosis.doubt else report.diagnosis.cause
-            rows.append(
-                (
-                    name,
-                    cause,
-                    f"{summary.in_use:,}",
-                    f"{summary.leaked:,}",
-                    f"{len(report.findings):,}",
-                )
-            )
+            counts = report.summary.in_use, report.summary.leaked, len(report.findings)
+            rows.append((name, cause, *(f"{count:,}" for count in counts)))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = zip(row, "<<>>>", widths, strict=True)

@@ -65,9 +65,8 @@ class ManualRun:
         return self._plan.allows(finding) and self._heartbeats.has_heard(finding, self._began)
 
     async def reread(self) -> None:
-        self.policy = replace(
-            self.policy, scope=kept_by(await self._read_config(), self.policy.scope)
-        )
+        body = await self._read_config()
+        self.policy = replace(self.policy, scope=kept_by(body, self.policy.scope))
 
     def stop(self, why: str) -> None:
         """Finish the blocks in hand and take no more."""
@@ -76,11 +75,7 @@ class ManualRun:
             self._queue.stopping = True
 
     async def run(self) -> None:
-        nodes = {
-            finding.heard_from: self._began
-            for finding in self._plan.due.values()
-            if finding.heard_from
-        }
+        nodes = {f.heard_from: self._began for f in self._plan.due.values() if f.heard_from}
         await self._heartbeats.listen(nodes)
         await asyncio.sleep(self._plan.grace)
         await self._heartbeats.settle(nodes)
@@ -110,14 +105,11 @@ class ManualRun:
         self._queue = queue = RetryQueue(executor, self._settle)
         await surveyor.survey(mirror.take_dirty())
         planned = {finding.address for finding in self._plan.due.values()}
-        held = (
-            entry.finding for entry in surveyor.ledger if entry.finding.kind is Kind.HELD_ADDRESS
-        )
+        held = (e.finding for e in surveyor.ledger if e.finding.kind is Kind.HELD_ADDRESS)
         self.result.held = [finding for finding in held if finding.address in planned]
         await self._work_off(queue, surveyor, mirror)
-        if not self.result.stopped and any(
-            f.traits.remedy is Remedy.BOOK for f in self.result.done
-        ):
+        booked = any(finding.traits.remedy is Remedy.BOOK for finding in self.result.done)
+        if booked and not self.result.stopped:
             # The blocks are back. Once the cache has them, it shows which handles they lack.
             if not await mirror.catch_up(monotonic()):
                 self.stop("The handles could not be looked at")
@@ -138,13 +130,10 @@ class ManualRun:
         if isinstance(queue.error, HiddenPodsError):
             raise queue.error
         for (_, name), delay in queue.delayed.items():
-            denial = (
-                delay.error
-                if isinstance(delay.error, RequestError) and delay.error.is_denied
-                else None
-            )
-            if delay.error and (denial or delay.times >= _TRIES):
-                self.result.failures.append(f"{name}: {_with_advice(delay.error)}")
+            error = delay.error
+            denial = error if isinstance(error, RequestError) and error.is_denied else None
+            if error and (denial or delay.times >= _TRIES):
+                self.result.failures.append(f"{name}: {_with_advice(error)}")
                 self._settled.update(finding.key for finding in due if finding.name == name)
             if denial:
                 self.result.denial = denial
@@ -156,9 +145,8 @@ class ManualRun:
         self._settled.update(finding.key for finding in unit)
 
     def _decided(self, finding: Finding, dry_run: bool) -> None:
-        follows = (
-            finding.traits.remedy is Remedy.CREATE_HANDLE and finding.key not in self._plan.due
-        )
+        is_handle = finding.traits.remedy is Remedy.CREATE_HANDLE
+        follows = is_handle and finding.key not in self._plan.due
         if not dry_run:
             self.result.done += [] if follows else [finding]
             self._writes += 1

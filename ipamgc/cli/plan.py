@@ -21,6 +21,7 @@ from ipamgc.core.repairs import REFUSALS, RepairOptions
 from ipamgc.core.scope import Scope
 from ipamgc.core.times import format_duration
 from ipamgc.core.verdicts import Outcome
+from ipamgc.core.view import claims_at
 from ipamgc.dumps.reports import Suspects
 from ipamgc.errors import SetupError
 
@@ -35,16 +36,8 @@ class Selection:
     suspects: Suspects | None = None
 
     def includes(self, finding: Finding) -> bool:
-        suspects = self.suspects
-        # calicoctl's reports name a handle by its ID, which a datastore may hold in lower case.
-        suspected = suspects is None or (
-            finding.address in suspects.addresses
-            or not suspects.objects.isdisjoint(
-                (finding.kind, name) for name in (finding.name, finding.name.lower())
-            )
-        )
         return (
-            suspected
+            (self.suspects is None or self.suspects.include(finding))
             and (not self.addresses or finding.address in self.addresses)
             and (not self.nodes or finding.node in self.nodes)
             and self.scope.covers(finding)
@@ -107,9 +100,8 @@ class Plan:
             raise SetupError(problem)
         selection.refuse_mistakes(cache, snapshot.findings)
         self.selection, self.grace, self.connection = selection, grace, snapshot.connection
-        self.policy = replace(
-            policy, dry_run=False, scope=kept_by(snapshot.config_body, policy.scope)
-        )
+        scope = kept_by(snapshot.config_body, policy.scope)
+        self.policy = replace(policy, dry_run=False, scope=scope)
         self.cluster_guid = cache.info.guid if cache.info else ""
         self.due: dict[Key, Finding] = {}
         self.declined: list[Declined] = []
@@ -134,15 +126,8 @@ class ReleasePlan(Plan):
     ) -> None:
         configured = snapshot.controller_policy
         breaker = Breaker() if ignore_breaker else Breaker(configured.breaker.limit_percent)
-        policy = replace(
-            configured,
-            leak=grace,
-            deleted_node=grace,
-            orphan=grace,
-            scope=selection.scope,
-            breaker=breaker,
-        )
-        super().__init__(snapshot, selection, policy, grace)
+        policy = replace(configured, leak=grace, deleted_node=grace, orphan=grace, breaker=breaker)
+        super().__init__(snapshot, selection, replace(policy, scope=selection.scope), grace)
         chosen = list(filter(selection.includes, snapshot.findings))
         garbage = [finding for finding in chosen if finding.is_garbage]
         if not ignore_breaker:
@@ -161,31 +146,21 @@ class ReleasePlan(Plan):
                 self.due[finding.key] = finding
         floor = max(map(self.policy.floor, too_young + paused), default=0)
         breaker = self.policy.breaker
-        lift = (
-            "pass --grace "
-            f"{format_duration(max(floor, grace))}{' --ignore-breaker' * breaker.is_open}."
-        )
-        held = [finding for finding in chosen if finding.kind is Kind.HELD_ADDRESS]
+        lift = f"pass --grace {format_duration(max(floor, grace))}"
+        lift += " --ignore-breaker" * breaker.is_open
+        starting = "A pod or VM that is starting can look the same for a while."
+        self.held = held = [finding for finding in chosen if finding.kind is Kind.HELD_ADDRESS]
         self.left += [
-            Left(
-                "too-young",
-                "A pod or VM that is starting can look the same for a while. To include them, "
-                f"{lift}",
-                too_young,
-            ),
-            Left("breaker", f"{breaker.message} If they really are leaked, {lift}", paused),
+            Left("too-young", f"{starting} To include them, {lift}.", too_young),
+            Left("breaker", f"{breaker.message} If they really are leaked, {lift}.", paused),
             Left("node-unreachable", "Their nodes have not been heard from.", held),
         ]
         self.emptied = {f.name for f in self.due.values() if f.address is not None and f.node_gone}
-        if self.emptied and not (
-            selection.addresses or selection.suspects or selection.scope.namespaces
-        ):
-            self.notes.append(
-                "Deleted nodes' blocks that this empties go too, with their affinities."
-            )
-        named = selection.addresses.union(
-            selection.suspects.addresses if selection.suspects else ()
-        )
+        suspects = selection.suspects
+        if self.emptied and not (selection.addresses or suspects or selection.scope.namespaces):
+            note = "Deleted nodes' blocks that this empties go too, with their affinities."
+            self.notes.append(note)
+        named = selection.addresses.union(suspects.addresses if suspects else ())
         planned = {finding.address for finding in (*self.due.values(), *too_young, *paused, *held)}
         for address in sorted(named - planned):
             reason, why = self._objection(snapshot, address)
@@ -193,7 +168,7 @@ class ReleasePlan(Plan):
             self.declined.append(Declined(address, reason, why, matters=asked))
 
     def _objection(self, snapshot: Snapshot, address: Address) -> tuple[str, str]:
-        claims = snapshot.cache.claims(Span(address, address)).get(address, [])
+        claims = claims_at(snapshot.cache, address)
         verdict = next(map(snapshot.judge.verdict, snapshot.judge.bookings_at(address)), None)
         if claims and (not verdict or verdict.outcome is Outcome.KEEP):
             return "in-use", f"it is in use by {' and '.join(claim.label for claim in claims)}"
@@ -229,11 +204,8 @@ class RepairPlan(Plan):
             network_name=network_name or configured.network_name,
             trust_status=trust_status or configured.trust_status,
         )
-        super().__init__(
-            snapshot,
-            selection,
-            replace(snapshot.spec.policy, repair=0, repair_options=options, scope=Scope()),
-        )
+        policy = replace(snapshot.spec.policy, repair=0, repair_options=options, scope=Scope())
+        super().__init__(snapshot, selection, policy)
         faults = sorted(filter(concerns_repair, snapshot.findings), key=lambda f: f.name)
         # A leak needs no handle, and is `release`'s business.
         leaked = {f.address for f in snapshot.of_kind(Kind.LEAKED_ADDRESS, Kind.HELD_ADDRESS)}
@@ -250,9 +222,8 @@ class RepairPlan(Plan):
                 elif address is None or address in leaked:
                     continue
                 elif fate.obstacle is Obstacle.REFUSED:
-                    refused.setdefault(
-                        address, Declined(address, fate.detail, REFUSALS[fate.detail])
-                    )
+                    why = REFUSALS[fate.detail]
+                    refused.setdefault(address, Declined(address, fate.detail, why))
                 else:
                     why = f"{REFUSALS['duplicate']} ({finding.detail})"
                     refused[address] = Declined(address, "duplicate", why)
@@ -262,9 +233,8 @@ class RepairPlan(Plan):
             refused[address] = self._remark(snapshot, address, faults)
         self.declined = [refused[a] for a in sorted(refused) if a not in self._addresses]
         if any(not selection.includes(finding) for finding in due):
-            self.notes.append(
-                "A new block draws the traffic of all its addresses, so all are booked."
-            )
+            note = "A new block draws the traffic of all its addresses, so all are booked."
+            self.notes.append(note)
 
     def _chosen(self, in_block: list[Finding]) -> list[Finding]:
         chosen = [finding for finding in in_block if self.selection.includes(finding)]
@@ -272,30 +242,24 @@ class RepairPlan(Plan):
 
     def _remark(self, snapshot: Snapshot, address: Address, faults: Iterable[Finding]) -> Declined:
         """On an address that the user named, and that is neither planned nor refused."""
-        cache, span = snapshot.cache, Span(address, address)
+        cache, judge = snapshot.cache, snapshot.judge
         if any(finding.address == address for finding in self.kept.findings):
             return Declined(address, "kept", "the IPAMGCConfig keeps it")
         for reason, holds in (
-            ("outside-pools", not pool_of(cache.pools(), span)),
-            (
-                "invalid-block",
-                any(b.problem for b in snapshot.judge.blocks(cache.blocks_at(address))),
-            ),
-            ("no-holder", not holders(cache, address, cache.claims(span).get(address, []), None)),
+            ("outside-pools", not pool_of(cache.pools(), Span(address, address))),
+            ("invalid-block", any(b.problem for b in judge.blocks(cache.blocks_at(address)))),
+            ("no-holder", not holders(cache, address, claims_at(cache, address), None)),
         ):
             if holds:
                 return Declined(address, reason, REFUSALS[reason])
         if any(finding.address == address for finding in faults):
             return Declined(address, "excluded", "the other options exclude it")
-        if not snapshot.judge.bookings_at(address):
+        if not judge.bookings_at(address):
             return Declined(address, "not-ipams", REFUSALS["not-ipams"])
-        return Declined(
-            address, "already-booked", "it is booked, so it needs no repair", matters=False
-        )
+        why = "it is booked, so it needs no repair"
+        return Declined(address, "already-booked", why, matters=False)
 
     def allows(self, finding: Finding) -> bool:
         """Also the handles that come after the blocks."""
-        its_handle = (
-            finding.traits.remedy is Remedy.CREATE_HANDLE and finding.address in self._addresses
-        )
-        return its_handle or super().allows(finding)
+        is_handle = finding.traits.remedy is Remedy.CREATE_HANDLE
+        return (is_handle and finding.address in self._addresses) or super().allows(finding)

@@ -107,37 +107,30 @@ class Snapshot:
     @cached_property
     def calico_nodes(self) -> dict[str, Pod]:
         """The pods of calico-node, by node."""
-        return {
-            pod.node: pod for pod in self.cache.pod_table.named(*_CALICO_NODE) if pod.host_network
-        }
+        pods = self.cache.pod_table.named(*_CALICO_NODE)
+        return {pod.node: pod for pod in pods if pod.host_network}
 
     def of_kind(self, *kinds: Kind) -> list[Finding]:
         return [finding for finding in self.findings if finding.kind in kinds]
 
-    def waiting_pods(self) -> list[Pod]:
-        """Those that have waited long, though IPAM would serve them."""
-        pods = filter(None, map(self.cache.pod, self.surveyor.outlook.served))
+    def long_waiting(self, names: Iterable[str]) -> list[Pod]:
+        pods = filter(None, map(self.cache.pod, names))
         return [pod for pod in pods if has_waited(pod, self.now)]
 
     def conclude(self, findings: Iterable[Finding]) -> None:
         self.findings = [*findings, *pending_services(self.symptoms, self.surveyor.uses, self.now)]
-        for pod in self.waiting_pods():
+        for pod in self.long_waiting(self.surveyor.outlook.served):
             node, agent = self.cache.node(pod.node), self.calico_nodes.get(pod.node)
             missing = bool(self.calico_nodes and node and not (node.windows or node.other_network))
-            down = agent.unready if agent else missing
-            stuck = stuck_pod(
-                self.cache, pod, self.symptoms.events.get(pod.name), calico_node_down=down
-            )
+            down, event = agent.unready if agent else missing, self.symptoms.events.get(pod.name)
+            stuck = stuck_pod(self.cache, pod, event, calico_node_down=down)
             self.findings.append(stuck) if stuck else self.unexplained.append(pod.name)
         self.findings.sort(key=report_order)
         self.warnings += [usability.LOCKED] if self.cache.info and self.cache.info.locked else []
-        self.warnings += [
-            f"{table.unreadable} of the {table.label} would not decode; what depends on them is "
-            "kept: "
-            + "; ".join(f"{name} ({why})" for name, why in table.unreadable_examples.items())
-            for table in self.cache.tables
-            if table.unreadable
-        ]
+        for table in (table for table in self.cache.tables if table.unreadable):
+            which = "; ".join(f"{name} ({why})" for name, why in table.unreadable_examples.items())
+            problem = f"{table.unreadable} of the {table.label} would not decode"
+            self.warnings.append(f"{problem}; what depends on them is kept: {which}")
 
 
 def take_snapshot(
@@ -154,18 +147,16 @@ def take_snapshot(
         with progress() as show:
             snapshot = asyncio.run(snapshot_dump(loader.load(list(dumps), show)))
     else:
-        snapshot = _connected(
-            target, partial(_snapshot_cluster, matters=matters, to_write=to_write)
-        )
+        look = partial(_snapshot_cluster, matters=matters, to_write=to_write)
+        snapshot = _connected(target, look)
     for warning in snapshot.warnings:
         warn(label + warning)
     return snapshot
 
 
 def save_dump(target: Target) -> None:
-    for warning in _connected(
-        target, lambda client, show: write_dump(client, sys.stdout.buffer.write, show)
-    ):
+    write = sys.stdout.buffer.write
+    for warning in _connected(target, lambda client, show: write_dump(client, write, show)):
         warn(warning)
 
 
@@ -183,15 +174,12 @@ async def snapshot_dump(dump: loader.Dump) -> Snapshot:
     surveyor = Surveyor(dump.cache)
     surveyor.service_cidrs = tuple(sorted(dump.symptoms.service_cidrs))
     await surveyor.survey(Dirty(everything=True))
-    snapshot = Snapshot(
-        surveyor, warnings=dump.warnings, symptoms=dump.symptoms, config_body=dump.config
-    )
-    snapshot.now = dump.saved_at or snapshot.now
+    snapshot = Snapshot(surveyor, symptoms=dump.symptoms, config_body=dump.config)
+    snapshot.warnings, snapshot.now = dump.warnings, dump.saved_at or snapshot.now
     snapshot.conclude(entry.finding for entry in surveyor.ledger)
     if dump.cache.vms_asked:
-        snapshot.warnings.append(
-            "A dump cannot prove that a VM is gone, so all KubeVirt addresses are kept"
-        )
+        warning = "A dump cannot prove that a VM is gone, so all KubeVirt addresses are kept"
+        snapshot.warnings.append(warning)
     return snapshot
 
 
@@ -201,15 +189,9 @@ async def _snapshot_cluster(
     async with open_datastore(client) as store:
         snapshot = await load_store(store, show)
         snapshot.target, snapshot.connection = client.target, client.connection
-        cache = snapshot.cache
         # A list of Events reads etcd, so it is asked for only when some pod has waited.
-        waited = any(
-            has_waited(pod, snapshot.now)
-            for pod in filter(None, map(cache.pod, cache.pod_table.waiting))
-        )
-        async for body in symptom_bodies(
-            client, store, snapshot.notes, events=waited and not to_write
-        ):
+        events = not to_write and bool(snapshot.long_waiting(snapshot.cache.pod_table.waiting))
+        async for body in symptom_bodies(client, store, snapshot.notes, events=events):
             with suppress(ValueError):
                 snapshot.symptoms.add(body)
         snapshot.surveyor.service_cidrs = tuple(sorted(snapshot.symptoms.service_cidrs))
@@ -239,11 +221,8 @@ async def load_store(store: Datastore, show: Progress) -> Snapshot:
     await for_each([[ObjectKind.HANDLE], store.kinds[handles + 1 :]], load)
     cache.installation = store.installation
     # Where blocks are left over, there is at least that to report.
-    other_ipam = (
-        ""
-        if cache.block_table.count and not store.installation.host_local
-        else usability.other_ipam(cache)
-    )
+    left_over = cache.block_table.count and not store.installation.host_local
+    other_ipam = "" if left_over else usability.other_ipam(cache)
     if problem := store.problem or usability.foreign_ipam(cache) or other_ipam:
         raise SetupError(problem)
     if not cache.node_table.count:
@@ -269,19 +248,14 @@ async def judge_store(
         if not suspects:
             break
         await _reread(store, cache, suspects, show)
-        await _read_leases(
-            snapshot,
-            store,
-            {f.heard_from for f in suspects if f.kind is Kind.LEAKED_ADDRESS} - {""},
-            to_write=to_write,
-        )
+        nodes = {f.heard_from for f in suspects if f.kind is Kind.LEAKED_ADDRESS}
+        await _read_leases(snapshot, store, nodes - {""}, to_write=to_write)
         confirmed.update((f.key, f.handle, f.version) for f in suspects)
         await surveyor.survey(Dirty(everything=True))
     findings = [entry.finding for entry in surveyor.ledger if not unconfirmed(entry.finding)]
     if changing := len(surveyor.ledger) - len(findings):
-        snapshot.warnings.append(
-            f"{changing} suspects kept changing while they were read, and are left out"
-        )
+        warning = f"{changing} suspects kept changing while they were read, and are left out"
+        snapshot.warnings.append(warning)
     snapshot.conclude(findings)
 
 
@@ -309,13 +283,10 @@ async def _read_leases(
     silent: dict[str, str] = {}
     heartbeats, began = Heartbeats(store, silent), monotonic()
     await heartbeats.listen(dict.fromkeys(nodes, began))
-    doubtful = [
-        node for node in nodes if node in silent or heartbeats.looks_expired(node, wall_clock())
-    ]
+    doubtful = [n for n in nodes if n in silent or heartbeats.looks_expired(n, wall_clock())]
     await heartbeats.settle(dict.fromkeys(doubtful, began))
     if DENIED in silent.values() and not to_write:
-        snapshot.notes.append(
-            "You may not get Leases in kube-node-lease, so nodes go by readiness."
-        )
+        note = "You may not get Leases in kube-node-lease, so nodes go by readiness."
+        snapshot.notes.append(note)
     else:
         snapshot.cache.silent_nodes.update(silent)

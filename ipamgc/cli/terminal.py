@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import msgspec
+from msgspec.structs import astuple
 from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table
@@ -94,6 +95,13 @@ class Screen:
         for row in cells:
             table.add_row(*(Text(_cell(cell)) for cell in row))
         self._print(table, indent)
+
+    def section(self, headings: Sequence[str], rows: Sequence[Any], *, indent: int = 0) -> None:
+        """A table after an empty line, if it has rows. A row may be a struct."""
+        if rows:
+            self.say()
+            cells = (astuple(row) if isinstance(row, msgspec.Struct) else row for row in rows)
+            self.table(headings, cells, indent=indent)
 
 
 def _cell(value: object) -> str:

@@ -23,7 +23,7 @@ from ipamgc.cli.plan import Plan, ReleasePlan, RepairPlan, Selection, concerns_r
 from ipamgc.cli.snapshot import Matters, Snapshot, take_snapshot
 from ipamgc.cli.terminal import Screen, print_json, progress
 from ipamgc.core.addresses import format_address
-from ipamgc.core.catalogue import Kind, Remedy
+from ipamgc.core.catalogue import Remedy
 from ipamgc.core.findings import Finding
 from ipamgc.core.scope import Scope
 from ipamgc.core.times import format_duration
@@ -54,23 +54,18 @@ def release(
     *, reports: tuple[str, ...], grace: float, ignore_breaker: bool, target: Target, **options: Any
 ) -> int:
     selection = _selection(options, read_suspects(reports) if reports else None)
-    snapshot = _snapshot(
-        target,
-        "release",
-        lambda _, f: (f.is_garbage or bool(f.heard_from)) and selection.includes(f),
-    )
+
+    def matters(_: object, finding: Finding) -> bool:
+        return (finding.is_garbage or bool(finding.heard_from)) and selection.includes(finding)
+
+    snapshot = _snapshot(target, "release", matters)
     plan = ReleasePlan(snapshot, selection, grace=grace, ignore_breaker=ignore_breaker)
     advisor = Advisor(snapshot)
     if (relief := advisor.relief(plan)).addresses and (relief.blocks or relief.waiting):
         plan.notes.append(relief.sentence)
-    cures = {
-        f.key: advisor.cure(f)
-        for left in plan.left
-        for f in left.findings
-        if f.kind is Kind.HELD_ADDRESS
-    }
+    held = {finding: advisor.cure(finding) for finding in plan.held}
     del snapshot, advisor
-    return _offer(plan, target, Words("release", "collect", "Released"), cures, **options)
+    return _offer(plan, target, Words("release", "collect", "Released"), held, **options)
 
 
 def repair(*, trust_status: bool, network_name: str, target: Target, **options: Any) -> int:
@@ -85,12 +80,8 @@ def _selection(options: dict[str, Any], suspects: Suspects | None) -> Selection:
     addresses, nodes, pools, namespaces = (
         frozenset(options.pop(name)) for name in ("addresses", "nodes", "pools", "namespaces")
     )
-    return Selection(
-        addresses=addresses,
-        nodes=nodes,
-        scope=Scope(pools=pools, namespaces=namespaces),
-        suspects=suspects,
-    )
+    scope = Scope(pools=pools, namespaces=namespaces)
+    return Selection(addresses=addresses, nodes=nodes, scope=scope, suspects=suspects)
 
 
 def _snapshot(target: Target, command: str, matters: Matters) -> Snapshot:
@@ -107,7 +98,7 @@ def _offer(
     plan: Plan,
     target: Target,
     words: Words,
-    cures: dict[Any, Cure],
+    held: dict[Finding, Cure],
     *,
     show_all: bool,
     dry_run: bool,
@@ -118,7 +109,7 @@ def _offer(
     assert plan.connection
     result, code = Result(), FINDINGS if plan.falls_short else 0
     with redirect_stdout(sys.stderr if output == "json" else sys.stdout):
-        _show_plan(plan, words, cures, sys.maxsize if show_all else _SHOWN)
+        _show_plan(plan, words, held, sys.maxsize if show_all else _SHOWN)
         if plan.due and not dry_run:
             if yes or _ask():
                 with _record_of_writes(words.command):
@@ -137,26 +128,23 @@ def _tally(findings: Iterable[Finding]) -> str:
     return ", ".join(counted(number, kind) for kind, number in kinds.items())
 
 
-def _show_plan(plan: Plan, words: Words, cures: dict[Any, Cure], most: int) -> None:
+def _show_plan(plan: Plan, words: Words, held: dict[Finding, Cure], most: int) -> None:
     assert plan.connection
+    context, server = plan.connection.context or "(in-cluster)", plan.connection.server
     with Screen() as screen:
-        screen.say(
-            f"Context {plan.connection.context or '(in-cluster)'}, server {plan.connection.server}"
-        )
+        screen.say(f"Context {context}, server {server}")
         for address, reason, why, _ in plan.declined[:most]:
             screen.say(f"Refusing {format_address(address)}: {why} ({reason}).", "yellow")
         screen.more(len(plan.declined) - most)
         for left in (left for left in plan.left if left.findings):
             screen.say(f"Leaving {_tally(left.findings)}. {left.why}", "yellow")
         due = list(plan.due.values())
-        screen.say(
-            f"Plan: {words.verb} {_tally(due)}." if due else f"Nothing to {words.command}.", "bold"
-        )
+        title = f"Plan: {words.verb} {_tally(due)}." if due else f"Nothing to {words.command}."
+        screen.say(title, "bold")
         for note in plan.notes:
             screen.say(note)
         show_findings(screen, due, most)
-        held = [f for left in plan.left for f in left.findings if f.key in cures]
-        show_findings(screen, held, most, lambda finding: cures[finding.key])
+        show_findings(screen, [*held], most, held.__getitem__)
 
 
 def _ask() -> bool:
@@ -187,9 +175,8 @@ def _record_of_writes(command: str) -> Iterator[None]:
 
 async def _carry_out(plan: Plan, target: Target, words: Words) -> Result:
     async with Client.connect(target, compress=True) as client, open_datastore(client) as store:
-        handles = sum(
-            f.reason == "no-block" and f.traits.remedy is Remedy.BOOK for f in plan.due.values()
-        )
+        booked = [f for f in plan.due.values() if f.traits.remedy is Remedy.BOOK]
+        handles = sum(finding.reason == "no-block" for finding in booked)
         with progress(len(plan.due) + handles) as show:
             run = ManualRun(store, plan, lambda: read_config(client), show)
             task = asyncio.create_task(run.run())
@@ -203,9 +190,8 @@ async def _carry_out(plan: Plan, target: Target, words: Words) -> Result:
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, interrupt)
             if plan.grace:
-                click.echo(
-                    f"Waiting {format_duration(plan.grace)}, then looking again...", err=True
-                )
+                wait = format_duration(plan.grace)
+                click.echo(f"Waiting {wait}, then looking again...", err=True)
             try:
                 with suppress(asyncio.CancelledError):
                     await task
@@ -218,15 +204,14 @@ async def _carry_out(plan: Plan, target: Target, words: Words) -> Result:
 
 async def _leave_event(client: Client, reason: str, what: str) -> None:
     """Says who wrote by hand, if the user may create Events. The writes stand either way."""
-    subject = {"apiVersion": CONFIGS.api_version, "kind": CONFIGS.kind, "name": config.NAME}
+    subject = CONFIGS.body(name=config.NAME)
     with suppress(RequestError):
         if body := await read_config(client):
             subject["uid"] = body["metadata"]["uid"]
     # Before Kubernetes 1.28, only the kubeconfig has a name for the user.
     user = client.connection.user
-    review = {"apiVersion": _WHO_AM_I.api_version, "kind": _WHO_AM_I.kind}
     with suppress(RequestError, KeyError):
-        answer = await client.json("create", _WHO_AM_I.collection(), body=review)
+        answer = await client.json("create", _WHO_AM_I.collection(), body=_WHO_AM_I.body())
         user = answer["status"]["userInfo"]["username"]
     event = event_about(subject, "Normal", reason, f"{user} {what}", "ipamgc-cli")
     try:
@@ -249,19 +234,13 @@ def _show_result(plan: Plan, result: Result, words: Words) -> None:
         screen.more(len(result.failures) - _SHOWN, "-o json lists them")
         if held:
             nodes = named("node", sorted({f.heard_from for f in result.held}))
-            why = result.held[0].detail
-            screen.say(
-                f"Holding {counted(len(held), 'address')} on {nodes}, not heard from: {why}.",
-                "yellow",
-            )
+            holding = f"Holding {counted(len(held), 'address')} on {nodes}"
+            screen.say(f"{holding}, not heard from: {result.held[0].detail}.", "yellow")
             screen.say(result.held[0].traits.advice)
-        if result.stopped:
-            screen.say(
-                f"{result.stopped}. IPAM is consistent; run this again for the rest.", "yellow"
-            )
-        elif (
-            left := [f for f in _not_done(plan, result) if f.address not in held]
-        ) and not result.failures:
+        left = [finding for finding in _not_done(plan, result) if finding.address not in held]
+        if why := result.stopped:
+            screen.say(f"{why}. IPAM is consistent; run this again for the rest.", "yellow")
+        elif left and not result.failures:
             screen.say(f"Left {_tally(left)}: changed since the plan.", "yellow")
     if result.denial:
         complain(describe(result.denial, words.command))

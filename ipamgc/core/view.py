@@ -78,6 +78,10 @@ class Index(Protocol):
     def is_reserved(self, address: Address) -> bool: ...
 
 
+def claims_at(view: View, address: Address) -> list[Claim]:
+    return view.claims(Span(address, address)).get(address, [])
+
+
 def knows_every_pool(view: View) -> bool:
     return ObjectKind.POOL not in view.index.unseen and not any(p.unreadable for p in view.pools())
 

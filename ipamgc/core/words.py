@@ -1,6 +1,6 @@
 """Counts and lists in sentences."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 _LISTED = 3
 _QUOTED = 80
@@ -11,6 +11,10 @@ def counted(number: int, noun: str) -> str:
         ending = "es" if noun.endswith(("s", "ch")) else "s"
         noun = f"{noun[:-1]}ies" if noun.endswith("ty") else noun + ending
     return f"{number:,} {noun}"
+
+
+def tallied(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
 
 
 def listed(items: Sequence[str], separator: str = ", ") -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ipamgc.core.addresses import Address, parse_address
 from ipamgc.core.catalogue import Kind
+from ipamgc.core.findings import Finding
 from ipamgc.dumps.files import Text, open_bytes, unpacked
 from ipamgc.dumps.limits import MAX_OBJECTS, DumpError
 from ipamgc.dumps.parsers import json_pieces
@@ -21,6 +22,11 @@ class Suspects:
     addresses: set[Address] = field(default_factory=set)
     objects: set[tuple[str, str]] = field(default_factory=set)
     cluster_guids: set[str] = field(default_factory=set)
+
+    def include(self, finding: Finding) -> bool:
+        # calicoctl's reports name a handle by its ID, which a datastore may hold in lower case.
+        names = {(finding.kind, finding.name), (finding.kind, finding.name.lower())}
+        return finding.address in self.addresses or not self.objects.isdisjoint(names)
 
 
 def read_suspects(paths: Iterable[str]) -> Suspects:

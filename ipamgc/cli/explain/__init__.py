@@ -22,7 +22,7 @@ from ipamgc.core.findings import Finding
 from ipamgc.core.model import Pod
 from ipamgc.core.report import Json
 from ipamgc.core.view import bookings
-from ipamgc.core.words import named
+from ipamgc.core.words import named, tallied
 from ipamgc.kube.target import Target
 
 # Past this many, addresses get a row each, and those in use only a count.
@@ -76,17 +76,14 @@ class _Explainer:
         wanted = {f.address for f in own if f.kind is Kind.CANNOT_ALLOCATE}
         held = (f for f in snapshot.of_kind(Kind.HELD_ADDRESS) if f.address in wanted)
         self._findings = own + [finding for finding in held if finding not in own]
+        status = snapshot.status
         self.told = Explanation(
             kind=referent.kind,
             name=referent.name,
             addresses=[],
             findings=[advisor.as_json(f) | {"advice": f.traits.advice} for f in self._findings],
-            recent_releases=[
-                r.model_dump() for r in snapshot.status.recent_releases if self._names(r)
-            ],
-            recent_repairs=[
-                r.model_dump() for r in snapshot.status.recent_repairs if self._names(r)
-            ],
+            recent_releases=[r.model_dump() for r in status.recent_releases if self._names(r)],
+            recent_repairs=[r.model_dump() for r in status.recent_repairs if self._names(r)],
             namesake=referent.namesake or None,
         )
         match referent:
@@ -141,12 +138,9 @@ class _Explainer:
     def _add_node(self, name: str) -> None:
         snapshot, cache, told = self._snapshot, self._cache, self.told
         node, blocks = cache.node(name), snapshot.judge.blocks(cache.blocks_with_node(name))
-        booked = (
-            b.address for block in blocks for b in bookings(block) if b.allocation.node == name
-        )
-        told.addresses = [
-            *map(self._addresses.explain, sorted({*(node.claims if node else ()), *booked}))
-        ]
+        addresses = {b.address for at in blocks for b in bookings(at) if b.allocation.node == name}
+        addresses.update(node.claims if node else ())
+        told.addresses = [*map(self._addresses.explain, sorted(addresses))]
         told.exists, told.state = bool(node), node_state(cache, name)
         told.blocks = [BlockLine(b.cidr, len(b.allocations)) for b in blocks if b.host == name]
         waiting = filter(None, map(cache.pod, snapshot.unexplained))
@@ -156,39 +150,27 @@ class _Explainer:
             where = f" of namespace {answer.namespace}" * bool(answer.namespace)
             if answer.outcome is Prospect.REFUSED:
                 where = f" of any namespace (shown for {answer.namespace})" * bool(where)
-            told.allocation = ProspectReport.of(
-                snapshot, answer, node, f"a new pod{where} on this node", self._fix()
-            )
+            asker = f"a new pod{where} on this node"
+            told.allocation = ProspectReport.of(snapshot, answer, node, asker, self._fix())
 
     def _add_range(self) -> None:
         snapshot, told, (kind, name, span, _) = self._snapshot, self.told, self._referent
         pool = self._cache.pool_table.get(name) if kind == "pool" else None
         if span is None:
-            told.exists = bool(pool)
-            told.state = f"Pool {name} " + (
-                f"would not decode ({pool.unreadable})" if pool else "does not exist"
-            )
+            state = f"would not decode ({pool.unreadable})" if pool else "does not exist"
+            told.exists, told.state = bool(pool), f"Pool {name} {state}"
             return
         retirement = Retirement(snapshot, self._advisor, span, pool)
         told.pools = sorted(other.name for other in self._cache.pools().overlapping(span))
-        told.state = (
-            f"{name} overlaps {named('pool', told.pools)}"
-            if told.pools
-            else f"{name} is in no pool"
-        )
+        place = f"overlaps {named('pool', told.pools)}" if told.pools else "is in no pool"
+        told.cidr, told.state = name, f"{name} {place}"
         if pool:
             off = snapshot.allocator.pools.why_off(pool)
-            told.state = (
-                f"Pool {name} ({pool.cidr}, in blocks of /{pool.block_size}) "
-                f"{off.why if off else 'is enabled'}"
-            )
-            told.room = next(
-                (room_left(u) for u in snapshot.surveyor.uses if u.pool == pool and u.serves_pods),
-                None,
-            )
-        told.cidr = pool.cidr if pool else name
-        told.blocks = retirement.blocks
-        told.holders = retirement.holders
+            title = f"Pool {name} ({pool.cidr}, in blocks of /{pool.block_size})"
+            told.cidr, told.state = pool.cidr, f"{title} {off.why if off else 'is enabled'}"
+            serving = (u for u in snapshot.surveyor.uses if u.pool == pool and u.serves_pods)
+            told.room = next(map(room_left, serving), None)
+        told.blocks, told.holders = retirement.blocks, retirement.holders
         told.exists = bool(told.pools or told.blocks or told.holders)
         told.remaining = dict(Counter(holder.owner for holder in told.holders).most_common())
         told.restart, told.steps = retirement.names("pod"), retirement.steps()
@@ -199,27 +181,22 @@ class _Explainer:
         told = self.told
         with Screen() as screen:
             (_show_range if told.kind in ("pool", "cidr") else _show_holdings)(screen, told)
-            shown = [
-                f
-                for f in self._findings
-                if f.kind is not Kind.LEAKED_ADDRESS
-                and not (told.allocation and self._is_own_refusal(f))
-            ]
+            others = [f for f in self._findings if f.kind is not Kind.LEAKED_ADDRESS]
+            shown = [f for f in others if not (told.allocation and self._is_own_refusal(f))]
             show_findings(screen, shown, ROWS, self._advisor.cure)
-            for writes, verb in (
-                (told.recent_releases, "released"),
-                (told.recent_repairs, "repaired"),
-            ):
-                if writes:
-                    screen.paragraph(f"Recently {verb} by the controller", "bold")
-                    rows = [
-                        (r["time"], r["ip"], r["reason"], r["pod"] or r["node"]) for r in writes
-                    ]
-                    screen.table(None, rows, indent=2)
+            _show_writes(screen, told.recent_releases, "released")
+            _show_writes(screen, told.recent_repairs, "repaired")
             for note in self._snapshot.notes if told.waiting else ():
                 screen.paragraph(note, "yellow")
             if told.namesake:
                 screen.paragraph(f"A pool has this name too: ask for {told.namesake}.", "dim")
+
+
+def _show_writes(screen: Screen, writes: list[dict[str, str]], verb: str) -> None:
+    if writes:
+        screen.paragraph(f"Recently {verb} by the controller", "bold")
+        rows = [(w["time"], w["ip"], w["reason"], w["pod"] or w["node"]) for w in writes]
+        screen.table(None, rows, indent=2)
 
 
 def _show_holdings(screen: Screen, told: Explanation) -> None:
@@ -227,14 +204,11 @@ def _show_holdings(screen: Screen, told: Explanation) -> None:
     if told.state:
         screen.say(told.state + ("" if addresses else ", and no allocation names it"), "bold")
     if told.waiting:
-        screen.say(
-            f"Waiting for a sandbox, with no sign of why: {named('pod', told.waiting)}.", "yellow"
-        )
+        pods = named("pod", told.waiting)
+        screen.say(f"Waiting for a sandbox, with no sign of why: {pods}.", "yellow")
     if told.allocation:
         told.allocation.show(screen)
-    if told.blocks:
-        screen.say()
-        screen.table(["BLOCK", "USED"], [(block.cidr, block.allocated) for block in told.blocks])
+    screen.section(["BLOCK", "USED"], [(b.cidr, b.allocated) for b in told.blocks or ()])
     if len(addresses) <= _IN_FULL:
         for address in addresses:
             if told.state:
@@ -242,23 +216,11 @@ def _show_holdings(screen: Screen, told: Explanation) -> None:
             address.show(screen)
         return
     reasons = Counter(address.reason or address.state for address in addresses).most_common()
+    counts = f"{len(addresses):,} addresses: {tallied(dict(reasons))}"
     borrowed = sum(bool(address.borrowed) for address in addresses)
-    counts = ", ".join(f"{count:,} {reason}" for reason, count in reasons)
-    screen.paragraph(
-        f"{len(addresses):,} addresses: {counts}" + f"; {borrowed:,} borrowed" * bool(borrowed)
-    )
-    if others := [address for address in addresses if address.reason != "in-use"]:
-        rows = [
-            (
-                a.ip,
-                a.pod or a.owner or "",
-                f"{a.verdict}, {a.reason}" if a.verdict else a.state,
-                str(a.rule or ""),
-            )
-            for a in others
-        ]
-        screen.say()
-        screen.table(["ADDRESS", "OWNER", "VERDICT", "RULE"], rows)
+    screen.paragraph(f"{counts}; {borrowed:,} borrowed" if borrowed else counts)
+    if others := [address.cells for address in addresses if address.reason != "in-use"]:
+        screen.section(["ADDRESS", "OWNER", "VERDICT", "RULE"], others)
         screen.paragraph("For the evidence and what happens next: ipamgc explain ADDRESS", "dim")
 
 
@@ -273,14 +235,11 @@ def _show_range(screen: Screen, told: Explanation) -> None:
     else:
         screen.say(f"Not safe to delete: {told.why}.", "bold yellow")
     if told.blocks:
-        screen.say()
-        screen.table(
-            ["BLOCK", "NODE", "USED"], [(b.cidr, b.node, b.allocated) for b in told.blocks[:ROWS]]
-        )
+        rows = [(block.cidr, block.node, block.allocated) for block in told.blocks[:ROWS]]
+        screen.section(["BLOCK", "NODE", "USED"], rows)
         screen.more(len(told.blocks) - ROWS, IN_JSON)
     if told.holders and told.remaining:
-        counts = (f"{count:,} {owner}" for owner, count in told.remaining.items())
-        screen.paragraph(f"What remains: {', '.join(counts)}")
+        screen.paragraph(f"What remains: {tallied(told.remaining)}")
         screen.table(None, map(astuple, told.holders[:ROWS]), indent=2)
         screen.more(len(told.holders) - ROWS, IN_JSON, indent=2)
     for number, step in enumerate(told.steps or (), 1):

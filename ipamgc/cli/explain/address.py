@@ -11,7 +11,7 @@ from ipamgc.cli.terminal import Screen
 from ipamgc.config_status import why_idle
 from ipamgc.core.addresses import Address, Span, format_address
 from ipamgc.core.catalogue import Kind
-from ipamgc.core.disposition import Obstacle, disposition
+from ipamgc.core.disposition import Disposition, Obstacle, disposition
 from ipamgc.core.findings import Finding
 from ipamgc.core.model import Claim, Owner, Pool
 from ipamgc.core.pools import pool_of
@@ -47,25 +47,25 @@ class AddressReport(Json):
     why: str | None = None
     fix: str | None = None
 
+    @property
+    def cells(self) -> tuple[str, ...]:
+        verdict = f"{self.verdict}, {self.reason}" if self.verdict else self.state
+        return self.ip, self.pod or self.owner or "", verdict, str(self.rule or "")
+
     def show(self, screen: Screen) -> None:
-        screen.say(
-            f"{self.ip} is {self.state}", "bold yellow" if self.state == "leaked" else "bold"
-        )
+        style = "bold yellow" if self.state == "leaked" else "bold"
+        screen.say(f"{self.ip} is {self.state}", style)
         name = (self.service and f"Service {self.service}") or self.vm or self.pod
+        owner = self.owner, name, self.node and f"on node {self.node}"
+        verdict = f"{self.verdict}, {self.reason} (rule {self.rule}): {self.why}"
         rows = [
             ("Pool", self.pool),
             ("Block", self.block and f"{self.block} ({self.affinity or 'no affinity'})"),
-            (
-                "Owner",
-                " ".join(filter(None, (self.owner, name, self.node and f"on node {self.node}"))),
-            ),
+            ("Owner", " ".join(filter(None, owner))),
             ("Handle", self.handle),
             ("Booked", self.allocated_at),
             *(("" if n else "Evidence", text) for n, text in enumerate(self.evidence)),
-            (
-                "Verdict",
-                self.verdict and f"{self.verdict}, {self.reason} (rule {self.rule}): {self.why}",
-            ),
+            ("Verdict", self.verdict and verdict),
             ("Next", self.next),
         ]
         screen.table(None, [row for row in rows if row[1]], indent=2)
@@ -97,12 +97,8 @@ def node_state(cache: Cache, name: str) -> str:
     node = cache.node(name)
     if node is None:
         return f"Node {name} does not exist"
-    facts = [
-        "NotReady" * (not node.ready),
-        "fenced" * node.fenced,
-        "cordoned" * (not node.schedulable),
-    ]
-    said = " and ".join(filter(None, facts))
+    facts = {"NotReady": not node.ready, "fenced": node.fenced, "cordoned": not node.schedulable}
+    said = " and ".join(fact for fact, holds in facts.items() if holds)
     return f"Node {name} exists" + (f", and is {said}" if said else "")
 
 
@@ -134,22 +130,14 @@ class AddressExplainer:
             key=lambda b: (not pod or b.allocation.pod != pod, b.allocation.pod not in holders),
         )
         block = booked[0].block if booked else next(iter(blocks), None)
-        reservations = [
-            r.name for r in cache.reservations() if any(s.holds(address) for s in r.spans)
-        ]
-        evidence = [_claim(claim) for claim in claims] or [
-            "No pod or Node reports it as its address"
-        ]
-        evidence += [f"It is reserved by IPReservation {name}" for name in sorted(reservations)]
+        reserving = [r.name for r in cache.reservations() if any(s.holds(address) for s in r.spans)]
+        evidence = [*map(_claim, claims)] or ["No pod or Node reports it as its address"]
+        evidence += [f"It is reserved by IPReservation {name}" for name in sorted(reserving)]
         evidence += [f"Block {b.cidr} is invalid: {b.problem}" for b in blocks if b.problem]
-        evidence += [
-            f"Block {b.block.cidr} books it too, for {b.allocation.pod or b.allocation.handle}"
-            for b in booked[1:]
-        ]
-        place = (block.cidr, block.affinity) if block else ("", "")
-        report = AddressReport(
-            format_address(address), pool.name if pool else "", *place, evidence, "", ""
-        )
+        for other, _, owner in booked[1:]:
+            evidence.append(f"Block {other.cidr} books it too, for {owner.pod or owner.handle}")
+        place = (pool.name if pool else "", *((block.cidr, block.affinity) if block else ("", "")))
+        report = AddressReport(format_address(address), *place, evidence, "", "")
         report.next, report.fix = self._next_step(address)
         if booked:
             self._add_allocation(report, booked[0])
@@ -158,10 +146,9 @@ class AddressExplainer:
             report.next = report.next or "Nothing: Calico does not manage it."
         else:
             in_use = any(not claim.stale for claim in claims)
-            report.state = (
-                "in use but not allocated" if in_use else "reserved" if reservations else "free"
-            )
-            fate = self._fate_if_free(pool, reserved=bool(reservations), in_use=in_use)
+            unused = "reserved" if reserving else "free"
+            report.state = "in use but not allocated" if in_use else unused
+            fate = self._fate_if_free(pool, reserved=bool(reserving), in_use=in_use)
             report.next = f"{fate} {report.next * in_use}".strip()
         for name in sorted({claim.node for claim in claims} - {report.node}):
             if (node := cache.node(name)) and not node.ready:
@@ -191,21 +178,17 @@ class AddressExplainer:
             evidence.append(f"Node {allocation.node} borrowed it from {lender}")
         report.state = "held" if verdict == HELD else _STATES[verdict.outcome]
         report.owner = allocation.owner.label
-        report.pod = allocation.pod
-        report.node = allocation.node
+        report.pod, report.node = allocation.pod, allocation.node
         report.service, report.vm = allocation.service, allocation.vm
         report.handle, report.allocated_at = allocation.handle, allocation.timestamp
         report.verdict, report.reason = verdict.outcome.value, verdict.reason
         report.rule, report.why = verdict.rule, verdict.why
         if verdict.outcome is Outcome.KEEP:
-            report.next = (
-                f"ipamgc keeps it. {report.next}" if report.next else "Nothing: ipamgc keeps it."
-            )
+            keeps = "ipamgc keeps it."
+            report.next = f"{keeps} {report.next}" if report.next else f"Nothing: {keeps}"
         elif verdict.outcome is Outcome.COOLDOWN:
-            report.next = (
-                f"It may be freed {format_duration(cache.ipam_config.cooldown_seconds)} after its "
-                "release."
-            )
+            cooldown = format_duration(cache.ipam_config.cooldown_seconds)
+            report.next = f"It may be freed {cooldown} after its release."
         elif not report.next:
             report.next = "It goes with its block, or is judged again at the next look."
 
@@ -214,46 +197,31 @@ class AddressExplainer:
         snapshot, findings = self._snapshot, self._findings_at.get(address, [])
         if any(finding.kind is Kind.DUPLICATE_ADDRESS for finding in findings):
             return "It has more than one holder, and only a restart settles that.", None
-        finding = next(
-            (f for f in findings if f.traits.remedy and f.kind is not Kind.COOLING_ADDRESS), None
-        )
-        if finding is None:
+        writable = (f for f in findings if f.traits.remedy and f.kind is not Kind.COOLING_ADDRESS)
+        if (finding := next(writable, None)) is None:
             return "See its finding." if findings else "", None
-        policy = snapshot.controller_policy
-        verb = "repair" if finding.is_repair else "free"
-        ip = format_address(address)
-        fate = disposition(
-            finding, policy, refusal=snapshot.repairer(policy.repair_options).refusal(finding)
-        )
+        policy, advisor = snapshot.controller_policy, self._advisor
         if kept := policy.scope.why_kept(finding):
-            return (
-                f"The configuration's {kept} covers it, so ipamgc never writes it, by hand either.",
-                None,
-            )
-        if fate.obstacle is Obstacle.REFUSED:
-            return f"ipamgc repair would refuse it: {REFUSALS[fate.detail]}.", None
+            never = "so ipamgc never writes it, by hand either"
+            return f"The configuration's {kept} covers it, {never}.", None
+        if refusal := snapshot.repairer(policy.repair_options).refusal(finding):
+            return f"ipamgc repair would refuse it: {REFUSALS[refusal]}.", None
+        verb, flags = "repair" if finding.is_repair else "free", ("--ip", format_address(address))
         if finding.is_repair:
-            command = self._advisor.cure(finding).command and self._advisor.words(
-                "ipamgc", "repair", "--ip", ip
-            )
+            command = advisor.cure(finding).command and advisor.words("ipamgc", "repair", *flags)
         else:
-            command = self._advisor.release(
-                [finding], Selection(addresses=frozenset([address])), "--ip", ip
-            )[1]
-        when = (
-            f"after a grace period of {format_duration(fate.ripe_at)}"
-            if fate.obstacle is not Obstacle.TURNED_OFF
-            else ""
-        )
-        by_itself = self._by_itself(fate.obstacle, fate.detail, verb, when)
+            only_this = Selection(addresses=frozenset([address]))
+            _, command = advisor.release([finding], only_this, *flags)
+        by_itself = self._by_itself(disposition(finding, policy), verb)
         return by_itself + f" To {verb} it now:" * bool(command), command or None
 
-    def _by_itself(self, obstacle: Obstacle | None, detail: str, verb: str, when: str) -> str:
+    def _by_itself(self, fate: Disposition, verb: str) -> str:
         """Only a controller that is alive is said to do anything."""
-        snapshot, info = self._snapshot, self._cache.info
+        snapshot, info, (ripe_at, obstacle, detail) = self._snapshot, self._cache.info, fate
         idle = why_idle(snapshot.status, now=snapshot.now)
         if obstacle is Obstacle.TURNED_OFF:
             return f"The configuration turns off its {'collection' if verb == 'free' else verb}."
+        when = f"after a grace period of {format_duration(ripe_at)}"
         if obstacle is Obstacle.BREAKER:
             return f"No controller will {verb} it. {snapshot.controller_policy.breaker.message}"
         if snapshot.config_body is None:

@@ -30,6 +30,10 @@ class _Answered(Json):
     unseen: str
 
 
+def _said(answer: Answer) -> tuple[Prospect, str, str, str]:
+    return answer.outcome, answer.reason, answer.detail, answer.unseen
+
+
 class FamilyReport(_Answered):
     family: str
     pools: list[PoolLine]
@@ -46,20 +50,12 @@ class ProspectReport(_Answered):
     def of(
         cls, snapshot: Snapshot, answer: Answer, node: Node | None, asker: str, fix: str
     ) -> "ProspectReport":
-        families = [
-            FamilyReport(
-                a.outcome,
-                a.reason,
-                a.detail,
-                a.unseen,
-                f"IPv{a.family}",
-                [PoolLine(*v) for v in _verdicts(snapshot, a, node)],
-            )
-            for a in answer.families
-        ]
+        families = []
+        for part in answer.families:
+            pools = [PoolLine(*verdict) for verdict in _verdicts(snapshot, part, node)]
+            families.append(FamilyReport(*_said(part), f"IPv{part.family}", pools))
         advice = CATALOGUE[Kind.CANNOT_ALLOCATE, answer.reason].advice if answer.reason else ""
-        said = answer.outcome, answer.reason, answer.detail, answer.unseen
-        return cls(*said, asker, advice, fix, families, list(_assumptions(snapshot, answer)))
+        return cls(*_said(answer), asker, advice, fix, families, [*_assumptions(snapshot, answer)])
 
     def show(self, screen: Screen) -> None:
         refusal = f"({self.reason}): {self.detail}."
@@ -68,10 +64,8 @@ class ProspectReport(_Answered):
         elif self.outcome is Prospect.REFUSED:
             screen.paragraph(f"Calico would refuse {self.asker} {refusal}", "bold yellow")
         else:
-            screen.paragraph(
-                f"Cannot tell whether {self.asker} gets an address. It rests on {self.unseen}.",
-                "bold",
-            )
+            doubt = f"Cannot tell whether {self.asker} gets an address."
+            screen.paragraph(f"{doubt} It rests on {self.unseen}.", "bold")
             if self.reason:
                 screen.say(f"It may be refused {refusal}", indent=2)
         if self.advice:
@@ -79,11 +73,9 @@ class ProspectReport(_Answered):
         if self.fix:
             screen.verbatim(self.fix, indent=4)
         for family in self.families:
-            if family.pools:
-                screen.say()
-                rows = [(line.pool, line.verdict, line.why) for line in family.pools[:ROWS]]
-                screen.table([f"{family.family} POOL", "VERDICT", "WHY"], rows, indent=2)
-                screen.more(len(family.pools) - ROWS, IN_JSON, indent=2)
+            headings = [f"{family.family} POOL", "VERDICT", "WHY"]
+            screen.section(headings, family.pools[:ROWS], indent=2)
+            screen.more(len(family.pools) - ROWS, IN_JSON, indent=2)
             if family.unseen not in ("", self.unseen):
                 screen.say(f"This rests on {family.unseen}.", "dim", indent=2)
         if self.assumes:

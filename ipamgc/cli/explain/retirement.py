@@ -53,17 +53,18 @@ class Step(Json):
     commands: list[str]
 
 
+def _by_hand(text: str) -> Step:
+    return Step(text, [])
+
+
 def room_left(use: PoolUse) -> str:
     """How many more pods and nodes fit, if new nodes are like those of today."""
     nodes = len(use.blocks_by_node.keys() - {""})
     by_blocks = use.free_blocks * nodes // use.blocks if nodes else use.free_blocks
     by_addresses = use.free * nodes // use.allocated if nodes and use.allocated else use.free
     first = "blocks" if by_blocks < by_addresses else "addresses"
-    return (
-        f"It has room for {amount(use.free)} more pods, and for "
-        f"{amount(min(by_blocks, by_addresses))} more nodes like today's. Its {first} run out "
-        "first."
-    )
+    room = f"{amount(use.free)} more pods, and for {amount(min(by_blocks, by_addresses))} more"
+    return f"It has room for {room} nodes like today's. Its {first} run out first."
 
 
 class Retirement:
@@ -72,9 +73,8 @@ class Retirement:
     def __init__(self, snapshot: Snapshot, advisor: Advisor, span: Span, pool: Pool | None) -> None:
         self._snapshot, self._cache, self._advisor = snapshot, snapshot.cache, advisor
         self._span, self._pool, allocator = span, pool, snapshot.allocator
-        self._leaks = [
-            f for f in snapshot.of_kind(Kind.LEAKED_ADDRESS) if span.holds(f.address or 0)
-        ]
+        leaks = snapshot.of_kind(Kind.LEAKED_ADDRESS)
+        self._leaks = [leak for leak in leaks if span.holds(leak.address or 0)]
         self.blocks: list[BlockLine] = []
         self.holders = self._find_holders()
         self._pods = list(filter(None, map(self._cache.pod, self.names("pod"))))
@@ -101,15 +101,10 @@ class Retirement:
                 # A VM keeps its address through a restart of its pod, so it is named as well.
                 if address not in claims or a.owner is Owner.VM:
                     unknown = a.owner is Owner.POD and not cache.pod(a.pod)
-                    owner = (
-                        "leaked" if address in leaked else "unknown" if unknown else a.owner.label
-                    )
-                    name = (
-                        a.node
-                        if a.owner is Owner.TUNNEL
-                        else a.vm or a.service or a.pod or a.handle
-                    )
-                    found.append((address, owner, name, a.node))
+                    owner = "unknown" if unknown else a.owner.label
+                    name = a.vm or a.service or a.pod or a.handle
+                    name = a.node if a.owner is Owner.TUNNEL else name
+                    found.append((address, "leaked" if address in leaked else owner, name, a.node))
         of_vms = {address for address, owner, _, _ in found if owner == "vm"}
         return [
             Holder(format_address(address), owner, name, node)
@@ -134,63 +129,47 @@ class Retirement:
     def steps(self) -> list[Step]:
         """After a step that only a person can take, no command is given: it could then do harm."""
         steps, by_hand = [], False
-        for step, needs_a_person in self._steps():
+        for step in self._steps():
             steps.append(Step(step.text, []) if by_hand else step)
-            by_hand |= needs_a_person
+            by_hand |= not step.commands
         return steps + list(self._free_leaks()) + list(self._delete_pool(by_hand=by_hand))
 
-    def _steps(self) -> Iterator[tuple[Step, bool]]:
-        pool = self._pool
-        if namespaces := sorted(self._namespaces_naming_it()):
-            yield (
-                Step(
-                    f"Take it out of the pool annotation of {named('namespace', namespaces)}.", []
-                ),
-                True,
-            )
+    def _steps(self) -> Iterator[Step]:
+        pool, open_pools = self._pool, self._still_open
+        if naming := sorted(self._namespaces_naming_it()):
+            yield _by_hand(f"Take it out of the pool annotation of {named('namespace', naming)}.")
         if choosy := [pod.name for pod in self._pods if pod.names_pools]:
-            text = (
+            yield _by_hand(
                 f"See that the annotations of {named('pod', choosy)}, which choose a pool or an "
                 "address, no longer point here. Change them in the pod template."
             )
-            yield Step(text, []), True
-        if pool and (lacks := list(self._lacks(pool))):
-            yield (
-                Step(f"Give pods somewhere else to go. Without this pool, {'; '.join(lacks)}.", []),
-                True,
-            )
-        if pool and self._still_open and pool.operator_managed:
-            text = (
+        if pool and (lacks := "; ".join(self._lacks(pool))):
+            yield _by_hand(f"Give pods somewhere else to go. Without this pool, {lacks}.")
+        if pool and open_pools and pool.operator_managed:
+            yield _by_hand(
                 "The Tigera operator would undo any change to this pool. In the Installation's "
                 "spec.calicoNetwork.ipPools, set its nodeSelector to !all()."
             )
-            yield Step(text, []), True
-        elif pool and self._still_open:
+        elif pool and open_pools:
             disable = self._calicoctl("patch", pool, "-p", '{"spec":{"disabled":true}}')
-            yield (
-                Step("Disable the pool, so that no new address comes from it.", disable),
-                not disable,
+            yield Step("Disable the pool, so that no new address comes from it.", disable)
+        elif open_pools:
+            yield _by_hand(
+                f"Cover the range with an IPReservation, or disable {named('pool', open_pools)}. "
+                "Until then a restarted pod may land in it again."
             )
-        elif self._still_open:
-            pools = named("pool", self._still_open)
-            text = (
-                f"Cover the range with an IPReservation, or disable {pools}. Until then a "
-                "restarted pod may land in it again."
-            )
-            yield Step(text, []), True
         yield from self._restart_pods()
         for owner, (noun, text) in _OTHER_OWNERS.items():
             if names := self.names(owner):
-                yield Step(f"{text} {named(noun, names)}.", []), True
+                yield _by_hand(f"{text} {named(noun, names)}.")
         if addresses := [holder.ip for holder in self.holders if holder.owner == "unknown"]:
-            yield Step(f"Find out what uses {listed(addresses)}: ipamgc cannot tell.", []), True
+            yield _by_hand(f"Find out what uses {listed(addresses)}: ipamgc cannot tell.")
         if invalid := [block.cidr for block in self.blocks if block.problem]:
-            yield Step(f"Look by hand at invalid {named('block', invalid)}.", []), True
+            yield _by_hand(f"Look by hand at invalid {named('block', invalid)}.")
 
     def _calicoctl(self, verb: str, pool: Pool, *words: str) -> list[str]:
-        return [self._advisor.words("calicoctl", verb, "ippool", pool.name, *words)] * is_plain(
-            pool.name
-        )
+        command = self._advisor.words("calicoctl", verb, "ippool", pool.name, *words)
+        return [command] if is_plain(pool.name) else []
 
     def _namespaces_naming_it(self) -> Iterator[str]:
         allocator, family = self._snapshot.allocator, self._span.family
@@ -207,23 +186,18 @@ class Retirement:
         plain = [pod for pod in self._pods if not pod.names_pools]
         with self._advisor.supposing([(ObjectKind.POOL, replace(pool, disabled=True))]) as after:
             starved = sorted(node.name for node in served if after.for_node(node).reason)
-            refusals = Counter(
-                answer.detail for answer in map(after.for_pod, plain) if answer.reason
-            )
+            refusals = Counter(a.detail for a in map(after.for_pod, plain) if a.reason)
             starts = after.how_many_start(plain)
         if starved:
             yield f"no pod could start on {named('node', starved)}"
         if refusals:
-            yield (
-                f"{refusals.total():,} of its pods would get no new address "
-                f"({refusals.most_common(1)[0][0]})"
-            )
+            commonest = refusals.most_common(1)[0][0]
+            yield f"{refusals.total():,} of its pods would get no new address ({commonest})"
         elif starts < len(plain):
-            yield (
-                f"the other pools have room for only {starts:,} of its {counted(len(plain), 'pod')}"
-            )
+            pods = counted(len(plain), "pod")
+            yield f"the other pools have room for only {starts:,} of its {pods}"
 
-    def _restart_pods(self) -> Iterator[tuple[Step, bool]]:
+    def _restart_pods(self) -> Iterator[Step]:
         workloads: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
         others: list[Pod] = []
         for pod in self._pods:
@@ -239,16 +213,12 @@ class Retirement:
                 f"Restart {names}. These evict one pod at a time, within its disruption budget, "
                 "and wait until it is back."
             )
-            yield (
-                Step(text, [self._rolling_eviction(*key, pods) for key, pods in workloads.items()]),
-                False,
-            )
+            yield Step(text, [self._rolling_eviction(*k, pods) for k, pods in workloads.items()])
         if others:
-            text = (
+            yield _by_hand(
                 f"Have the owners of {named('pod', [pod.name for pod in others])} restart them. No "
                 "Deployment, StatefulSet or DaemonSet would bring them back."
             )
-            yield Step(text, []), True
 
     def _rolling_eviction(self, namespace: str, owner: str, pods: list[str]) -> str:
         words = self._advisor.words
@@ -267,20 +237,16 @@ class Retirement:
             selection = Selection(scope=Scope(pools=frozenset([pool.name])))
             flags = [f"--pool={pool.name}"]
         command = self._advisor.release(self._leaks, selection, *flags)[1]
-        yield Step(
-            f"Free {counted(len(self._leaks), 'leaked address')}.", [command] * bool(command)
-        )
+        leaks = counted(len(self._leaks), "leaked address")
+        yield Step(f"Free {leaks}.", [command] if command else [])
 
     def _delete_pool(self, *, by_hand: bool) -> Iterator[Step]:
         """A restart can stall, so the command is given only for a pool that is empty now."""
         if (pool := self._pool) and pool.operator_managed:
-            yield Step(
-                "Once it is empty, take it out of the Installation, and the operator deletes it.",
-                [],
-            )
+            text = "Once it is empty, take it out of the Installation, and the operator deletes it."
+            yield _by_hand(text)
         elif pool and (by_hand or self._pods):
-            yield Step(
-                "Run this again: once the pool is empty, it gives the command that deletes it.", []
-            )
+            text = "Run this again: once the pool is empty, it gives the command that deletes it."
+            yield _by_hand(text)
         elif pool:
             yield Step("Delete the pool.", self._calicoctl("delete", pool))

@@ -4,13 +4,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ipamgc.cache.cache import Cache
-from ipamgc.core.addresses import (
-    Address,
-    Span,
-    format_address,
-    parse_address,
-    span_of_cidr,
-)
+from ipamgc.core.addresses import Address, Span, format_address, parse_address, span_of_cidr
 from ipamgc.core.findings import Finding
 from ipamgc.errors import SetupError
 
@@ -27,10 +21,8 @@ class Referent(NamedTuple):
     def concerns(self, finding: Finding) -> bool:
         if self.kind in ("pod", "node"):
             return self.name == (finding.pod if self.kind == "pod" else finding.node)
-        if self.kind == "pool" and self.name in (
-            finding.pool,
-            *(finding.pools if finding.blocks else ()),
-        ):
+        pools = finding.pool, *(finding.pools if finding.blocks else ())
+        if self.kind == "pool" and self.name in pools:
             return True
         if self.span is None:
             return False
