@@ -199,6 +199,8 @@ async def heap_profile(seconds: float) -> Profile:
 def _add_heap_samples(profile: Profile, snapshot: tracemalloc.Snapshot) -> None:
     names_in = cache(_function_names)
 
+    # This runs under the tracer, where each allocation is slow.
+    @cache
     def frame(traced: tracemalloc.Frame) -> Frame:
         file, line = traced.filename, traced.lineno
         return Frame(f"{Path(file).stem}.{names_in(file).get(line, '<unknown>')}", file, line)

@@ -36,6 +36,7 @@ def test_the_comparison_notices_a_wrong_answer():
         assert comparison.disagreement(state.world, answer, real)
 
 
+@pytest.mark.lab
 @calico.needs("calico", "calico-ipam")
 def test_the_real_plugin_agrees_on_states_that_are_not_recorded():
     probe = subprocess.run([*differential.UNSHARE, "true"], capture_output=True, text=True)

@@ -10,6 +10,8 @@ from tests.bench.scenarios import ALL, OURS
 from tests.lab.processes import ROOT
 
 
+@pytest.mark.lab
+@pytest.mark.long
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads /proc")
 def test_the_benchmark_runs_at_a_tiny_size():
     rows = list(ALL["churn"](0.004, 1))

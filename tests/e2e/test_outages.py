@@ -160,7 +160,9 @@ def test_an_api_server_restart_and_an_etcd_restore():
     with Lab() as lab:
         lab.plant(two_pods())
         lab.configure(**QUICK, dryRun=False)
-        with Controller(lab.folder, lab.kubeconfig, "--lease-duration=4s") as controller:
+        with Controller(
+            lab.folder, lab.kubeconfig, "--lease-duration=4s", forked=True
+        ) as controller:
             controller.ready().wait_for("ipamgc_leader", 1)
             lab.stop()
             shutil.copytree(lab.folder / "etcd", lab.folder / "backup")

@@ -101,7 +101,9 @@ def test_a_missing_permission(lab):
 def test_the_resource_is_created_in_dry_run_and_again_if_it_is_deleted(lab, proxy):
     lab.plant(leaky_world())
     seed = '{"dryRun": false, "leakGracePeriod": "1h"}'
-    with Controller(lab.folder, proxy.kubeconfig, "--initial-config", seed) as controller:
+    with Controller(
+        lab.folder, proxy.kubeconfig, "--initial-config", seed, forked=True
+    ) as controller:
         controller.ready()
         first = lab.api.get("IPAMGCConfig", "default")
         assert (first["spec"]["dryRun"], first["spec"]["orphanGracePeriod"]) == (False, "15m")

@@ -151,7 +151,8 @@ async def test_a_stop_holds_where_only_the_stamp_was_recorded(lab, release, repl
 
 def test_a_deletion_while_no_replica_runs_is_a_stop_too(lab, proxy, release):
     def dry_run_at_start():
-        with Controller(lab.folder, proxy.kubeconfig, "--managed-config=ipamgc-config") as running:
+        flag = "--managed-config=ipamgc-config"
+        with Controller(lab.folder, proxy.kubeconfig, flag, forked=True) as running:
             body = eventually(lambda: lab.api.get("IPAMGCConfig", "default"))
             running.process.terminate()
             running.process.wait(10)
