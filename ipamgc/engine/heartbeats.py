@@ -1,6 +1,7 @@
-"""Whether a node has been heard from: two reads of its Lease that differ prove it, with no clock.
+"""Whether a node has been heard from: its Lease was renewed twice in a row while we read it.
 
-A Node stays Ready for most of a minute after it is cut off, and for good if nothing marks it.
+A Node stays Ready for most of a minute after it is cut off, and for good if nothing marks it. One
+renewal is too little: it may come just before a cut, or just after one, before Felix has caught up.
 """
 
 import asyncio
@@ -22,11 +23,11 @@ _FAILURES_UNTIL_SILENT = 3
 
 @dataclass
 class _Listener:
-    # The renewal that we saw last, and when our first and last reads of it began.
+    # The renewal that we saw last. The other times are ours, and those of reads are their starts.
     renewed: float = math.inf
-    first_read_at: float = -math.inf
+    renewed_after: float = -math.inf
     last_read_at: float = -math.inf
-    # The Lease was renewed after this moment.
+    last_steady_at: float = field(default_factory=monotonic)
     heard_after: float = -math.inf
     next_read_at: float = -math.inf
     failures: int = 0
@@ -88,16 +89,17 @@ class Heartbeats:
             listener.next_read_at = monotonic() + listener.backoff.next_delay()
             self._set_silent(node, problem)
             return
-        # Only a later time counts, since a restore of etcd brings back an earlier one.
-        if heartbeat.renewed > listener.renewed:
-            listener.heard_after = listener.last_read_at
+        pause = heartbeat.duration * _SHARE_BETWEEN_READS
+        # A longer step shows a break. An earlier time is a clock step, or a restore of etcd.
+        if 0 < heartbeat.renewed - listener.renewed < began - listener.last_read_at + pause:
+            listener.heard_after, listener.last_steady_at = listener.renewed_after, began
             self._set_silent(node, "")
-        if heartbeat.renewed != listener.renewed:
-            listener.renewed, listener.first_read_at = heartbeat.renewed, began
-        elif began > listener.first_read_at + heartbeat.duration * _SHARE_UNTIL_SILENT:
+        elif began > listener.last_steady_at + heartbeat.duration * _SHARE_UNTIL_SILENT:
             self._set_silent(node, "its Lease is not being renewed")
+        if heartbeat.renewed != listener.renewed:
+            listener.renewed, listener.renewed_after = heartbeat.renewed, listener.last_read_at
         listener.last_read_at, listener.failures = began, 0
-        listener.next_read_at = monotonic() + heartbeat.duration * _SHARE_BETWEEN_READS
+        listener.next_read_at = monotonic() + pause
         listener.looks_expired_at = heartbeat.renewed + heartbeat.duration
 
     def _set_silent(self, node: str, why: str) -> None:

@@ -37,6 +37,9 @@ class Running(Link):
         self.task = asyncio.create_task(self.engine.run())
 
     async def reread(self):
+        await self.after_fresh_reads()
+
+    async def after_fresh_reads(self):
         pass
 
     def sending(self):
@@ -61,7 +64,8 @@ async def run():
 async def test_a_leak_goes_when_its_grace_ends_and_not_before(run):
     running = run(leaky_world())
     assert await running.booked_at(899) == {LIVE, LEAK}
-    assert await running.booked_at(906) == {LIVE}
+    assert await running.booked_at(922) == {LIVE, LEAK}  # Its node's Lease is read three times.
+    assert await running.booked_at(928) == {LIVE}
 
 
 async def test_a_trigger_before_the_lists_end_does_not_put_off_the_first_pass(run):
@@ -107,11 +111,11 @@ async def test_a_second_holder_that_appears_after_the_fresh_reads_stops_only_tha
     running = run(World(), repair={"enabled": True})
     await running.booked_at(100)
 
-    async def reread():
+    async def plant_a_twin():
         running.cluster.plant([world.pod("other/twin", ips=[LIVE])])
         await asyncio.sleep(1)
 
-    running.reread = reread
+    running.after_fresh_reads = plant_a_twin
     running.cluster.set(ObjectKind.BLOCK, "10-0-0-0-26", None)
     assert (await running.booked_at(200), running.writes) == (set(), [])
 
@@ -151,4 +155,4 @@ async def test_a_standby_keeps_its_clocks_and_acts_at_once_when_it_leads(run):
 async def test_in_poll_mode_it_waits_for_a_list_that_began_after_the_grace(run):
     running = run(leaky_world(), podSource="poll", sync={"fullScanInterval": "7m"})
     assert await running.booked_at(1255) == {LIVE, LEAK}
-    assert await running.booked_at(1270) == {LIVE}
+    assert await running.booked_at(1292) == {LIVE}
