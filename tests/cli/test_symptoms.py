@@ -141,7 +141,8 @@ def pool_holds_the_services(world):
 
 def no_pool_for_a_tunnel(world):
     world.pool("test", "10.11.0.0/16", vxlanMode="Always", nodeSelector="!all()")
-    world.of_kind("Node")[0]["metadata"]["creationTimestamp"] = rfc3339(3600)
+    world.block("10.11.0.0/26", "n1")
+    world.running("shop/named-it", "10.11.0.1")
 
 
 def started_before_calico(world):
