@@ -44,7 +44,8 @@ class Finding(Struct, frozen=True, gc=False, kw_only=True):
 
     @property
     def key(self) -> Key:
-        return self.kind, self.name, self.address
+        # Another IPAM may give pods on several nodes the same address.
+        return self.kind, self.pod if self.kind is Kind.OUTSIDE_POOLS else self.name, self.address
 
     @property
     def traits(self) -> Traits:

@@ -255,6 +255,15 @@ def test_no_false_alarm(check, change):
     assert (report["findings"], text.split(":")[0]) == ([], "Healthy")
 
 
+def test_pods_that_another_ipam_gave_one_address_are_each_named(check):
+    world = cluster()
+    world.node("n2", annotations={"projectcalico.org/IPv4Address": "192.0.2.12/24"}, ready=True)
+    for node in ("n1", "n2"):
+        world.pod(f"shop/csi-{node}", node, ["10.88.0.2"])
+    found = [(finding["kind"], finding["pod"]) for finding in check(world)[0]["findings"]]
+    assert found == [("outside-pools", "shop/csi-n1"), ("outside-pools", "shop/csi-n2")]
+
+
 def test_a_pool_outside_the_nodes_ranges_is_only_a_note(check):
     world = cluster()
     world.of_kind("Node")[0]["spec"] = {"podCIDR": "10.244.0.0/24"}
@@ -279,7 +288,7 @@ def test_a_live_check_reads_events_only_once_a_pod_waits_and_goes_on_without_the
 
     world = cluster()
     lab.plant(world)
-    assert (kinds(report("check")), proxy.seen(None, ["events"])) == (set(), [])
+    assert (kinds(report("check")), proxy.seen(["list"], ["events"])) == (set(), [])
     waiting(world, message=ADD + "connection is unauthorized: Unauthorized")
     lab.plant(world)
     assert kinds(report("check")) == {"pod-stuck/cni-credentials"}
