@@ -123,7 +123,7 @@ class Snapshot:
             node, agent = self.cache.node(pod.node), self.calico_nodes.get(pod.node)
             missing = bool(self.calico_nodes and node and not (node.windows or node.other_network))
             down, event = agent.unready if agent else missing, self.symptoms.events.get(pod.name)
-            stuck = stuck_pod(self.cache, pod, event, calico_node_down=down)
+            stuck = stuck_pod(self.judge, pod, event, calico_node_down=down)
             self.findings.append(stuck) if stuck else self.unexplained.append(pod.name)
         self.findings.sort(key=report_order)
         self.warnings += [usability.LOCKED] if self.cache.info and self.cache.info.locked else []

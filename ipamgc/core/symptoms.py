@@ -14,7 +14,7 @@ from ipamgc.core.catalogue import Kind
 from ipamgc.core.findings import Finding
 from ipamgc.core.model import Pod
 from ipamgc.core.times import parse_duration, parse_rfc3339
-from ipamgc.core.view import View
+from ipamgc.core.view import Lookups, View
 from ipamgc.core.words import named, shortened
 
 SANDBOX_FAILED = "FailedCreatePodSandBox"
@@ -174,14 +174,17 @@ def has_waited(pod: Pod, now: float) -> bool:
 
 
 def stuck_pod(
-    view: View, pod: Pod, event: Event | None, *, calico_node_down: bool
+    lookups: Lookups, pod: Pod, event: Event | None, *, calico_node_down: bool
 ) -> Finding | None:
     """For a waiting pod that IPAM would serve. With no evidence, as for a volume, there is none."""
     uids = {event and event.involvedObject.uid, pod.request and pod.request.uid} - {"", None}
-    if event and (len(uids) > 1 or 0 < event.seen_at < (pod.down_since or 0) - PATIENCE_SECONDS):
+    # A pod that has an address may be pulling an image, or a chained plugin may have failed since.
+    own = (b.allocation for b in lookups.pod_bookings(pod.name) if b.address in pod.annotated)
+    since = max([(pod.down_since or 0) - PATIENCE_SECONDS, *(a.booked_at or 0 for a in own)])
+    if event and (len(uids) > 1 or 0 < event.seen_at < since):
         event = None  # It is of an earlier pod of this name, or of an earlier sandbox.
     message = _PREAMBLE.sub("", event.message, count=1) if event else ""
-    reason, detail = _cause(view, message)
+    reason, detail = _cause(lookups.view, message)
     if calico_node_down and reason == "other":
         reason, detail = "calico-node-not-ready", "calico-node is not ready"
     elif calico_node_down:

@@ -41,7 +41,7 @@ class Outlook:
         self.uses: list[PoolUse] = []
         # Waiting pods, counted by why the model has no answer for them.
         self.unanswered: Counter[shortages.Unanswered] = Counter()
-        # The waiting pods that have no address, and that Calico is not known to refuse.
+        # The waiting pods that Calico has served, or is not known to refuse.
         self.served: list[str] = []
         self._cache = cache
         self._invalid_pools: list[Finding] = []
@@ -121,9 +121,8 @@ class Outlook:
             node = cache.node(pod.node) if pod else None
             if not (pod and pod.waiting and node) or node.other_network:
                 continue
-            if self._has_an_address(pod, unjudgeable) if allocator else pod.annotated:
-                continue
-            answer = allocator.for_pod(pod) if allocator else None
+            asks = allocator and not self._has_an_address(pod, unjudgeable)
+            answer = allocator.for_pod(pod) if allocator and asks else None
             if answer and answer.outcome is Prospect.REFUSED:
                 yield shortages.cannot_allocate(answer, node.name, pod)
                 continue

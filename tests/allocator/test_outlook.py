@@ -108,10 +108,11 @@ async def test_an_annotation_is_an_address_only_if_it_was_booked_for_this_pod(ho
         state.booked(holder, "10.1.0.1", age=age)
     state.pod("app/plain")
     state.pod("app/new", annotations=world.cni_annotations(["10.1.0.1"], world.sandbox("app/new")))
-    outlook = Outlook(cache := cache_of(state))
-    cache.pod_table.put(replace(cache.pod("app/new"), request=cache.pod("app/plain").request))
-    await look(outlook, "")
-    assert outlook.served == ["app/new"] * waits + ["app/plain"]
+    state.of_kind("IPPool")[0]["spec"]["disabled"] = True
+    outlook = Outlook(cache_of(state))
+    found = await outlook.look(Dirty(everything=True), {}, (), calico_allocates=True)
+    assert [f.pod for f in found if f.pod] == ["app/new"] * waits + ["app/plain"]
+    assert outlook.served == ["app/new"] * (not waits)
 
 
 async def test_a_node_of_another_network_and_its_pods_are_not_refused():

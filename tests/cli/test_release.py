@@ -101,7 +101,7 @@ def test_nothing_is_freed_on_a_node_until_it_is_heard_from_or_fenced(lab, releas
     held = release("--ip=10.0.0.2", *NOW)
     (fence,) = (line.split() for line in held.stdout.splitlines() if "kubectl taint" in line)
     assert (held.returncode, len(Ipam(lab.api).allocations)) == (1, 2)
-    lab.run(*fence)
+    lab.run(*fence[:-1])  # Without the proxy, to which kubectl sends no token.
     assert release(*NOW).returncode == 0
     settles(lab, [LIVE])
 

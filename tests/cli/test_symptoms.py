@@ -120,6 +120,17 @@ def test_with_no_evidence_waiting_pods_are_counted_and_nothing_is_called_healthy
     assert (report["diagnosis"]["doubt"], "healthy" in text.lower()) == (True, False)
 
 
+@pytest.mark.parametrize(("booked_ago", "stuck"), [(11, True), (2, False)])
+def test_a_pod_with_an_address_is_stuck_if_its_sandbox_failed_afterwards(check, booked_ago, stuck):
+    world = cluster()
+    annotations = cni_annotations(["10.0.0.1"], sandbox("shop/stuck"))
+    world.booked("shop/stuck", "10.0.0.1", age=booked_ago)
+    waiting(world, message='failed to find plugin "portmap"', annotations=annotations)
+    report, text = check(world)
+    assert kinds(report) == ({"pod-stuck/plugin-missing"} if stuck else set())
+    assert (report["waiting"], "Healthy" in text) == ([] if stuck else ["shop/stuck"], False)
+
+
 def test_a_calico_node_that_is_not_ready_is_evidence_too(check):
     world = cluster()
     agent = world.pod("kube-system/calico-node-x", ips=["192.0.2.11"], hostNetwork=True)
