@@ -84,34 +84,24 @@ class Traits(NamedTuple):
 # Each reason's advice. The advice in the traits follows it.
 _REASONS: dict[tuple[Kind, Traits], dict[str, str]] = {}
 _ALLOCATOR_REFUSALS = {
-    "datastore-locked": (
-        "No pod starts or stops until the datastore is unlocked. Unlock it, unless "
-        "a migration is running."
-    ),
+    "datastore-locked": "No pod starts or stops until the datastore is unlocked. Unlock it, unless "
+    "a migration is running.",
     "no-enabled-pool": "Enable an IPPool of this family, or add one.",
-    "no-matching-pool": (
-        "Decide whether the labels or the pools' selectors are wrong, or add a pool."
-    ),
-    "requested-pool-unusable": (
-        "Make the annotation name an enabled pool that allows Workload, or change that pool."
-    ),
+    "no-matching-pool": "Decide whether the labels or the pools' selectors are wrong, or add a "
+    "pool.",
+    "requested-pool-unusable": "Make the annotation name an enabled pool that allows Workload, or "
+    "change that pool.",
     "no-free-address": "Release any leaks, or add an IPPool.",
     "all-reserved": "Narrow or delete the IPReservation.",
     "invalid-reservation": "Correct the IPReservation: each entry must be one address or one CIDR.",
-    "no-free-block": (
-        "The node cannot claim a block and may not borrow. Release empty blocks, add "
-        "an IPPool, or change Calico's IPAM configuration."
-    ),
-    "block-limit": (
-        "Release the node's leaks, move pods to other nodes, or raise maxBlocksPerHost, "
-        "which Calico accepts only with strictAffinity."
-    ),
+    "no-free-block": "The node cannot claim a block and may not borrow. Release empty blocks, add "
+    "an IPPool, or change Calico's IPAM configuration.",
+    "block-limit": "Release the node's leaks, move pods to other nodes, or raise maxBlocksPerHost, "
+    "which Calico accepts only with strictAffinity.",
     "address-taken": "If the address is leaked, release it. If it is in use, ask for another.",
     "address-outside-pools": "Ask for an address in an enabled pool, or add a pool that holds it.",
-    "strict-affinity": (
-        "A fixed address must lie in a block of the pod's own node while "
-        "strictAffinity is on, and Windows nodes need it on."
-    ),
+    "strict-affinity": "A fixed address must lie in a block of the pod's own node while "
+    "strictAffinity is on, and Windows nodes need it on.",
     "invalid-request": "Correct the annotation. Its value is a JSON list of strings.",
     "no-calico-node": "Restart calico-node on this node: it creates the Calico Node as it starts.",
 }
@@ -143,37 +133,27 @@ _REASONS[Kind.NO_TUNNEL_ADDRESS, _NO_TUNNEL_ADDRESS] = _ALLOCATOR_REFUSALS | {
     "not-assigned": "IPAM would give one: see why calico-node does not ask, in its log.",
 }
 _REASONS[Kind.POD_STUCK, Traits(Rule.SYMPTOMS, headline=("pod-stuck", "Stuck outside IPAM"))] = {
-    "cni-credentials": (
-        "Restart calico-node on the node, which writes the CNI a new token. If "
-        "that does not help, check the RBAC of ServiceAccount calico-cni-plugin."
-    ),
+    "cni-credentials": "Restart calico-node on the node, which writes the CNI a new token. If that "
+    "does not help, check the RBAC of ServiceAccount calico-cni-plugin.",
     "no-nodename": "calico-node writes that file as it starts: see its log on this node.",
     "calico-node-not-ready": "See why in the Events and the log of calico-node on this node.",
-    "cni-file-pool": (
-        "Correct ipv4_pools or ipv6_pools in the CNI's configuration, and restart "
-        "calico-node, which installs it."
-    ),
-    "host-local-full": ("Remove the dead sandboxes' files from /var/lib/cni/networks on the node."),
+    "cni-file-pool": "Correct ipv4_pools or ipv6_pools in the CNI's configuration, and restart "
+    "calico-node, which installs it.",
+    "host-local-full": "Remove the dead sandboxes' files from /var/lib/cni/networks on the node.",
     "plugin-missing": "Install it in /opt/cni/bin on the node, or take it out of the CNI file.",
     "other-plugin": "Mend that plugin, or the pod's NetworkAttachmentDefinition.",
-    "api-unreachable": (
-        "Check the API server's load, and that the node reaches the address in "
-        "/etc/cni/net.d/calico-kubeconfig. A Service address needs kube-proxy."
-    ),
+    "api-unreachable": "Check the API server's load, and that the node reaches the address in "
+    "/etc/cni/net.d/calico-kubeconfig. A Service address needs kube-proxy.",
     "other": "ipamgc does not know this message.",
 }
 _REASONS[Kind.CANNOT_ALLOCATE, Traits(Rule.SYMPTOMS)] = {
-    "plugin-refuses": (
-        "By what the API shows, IPAM would serve these. If the Events go on, look "
-        "at the pools and the node's name in the CNI's configuration."
-    )
+    "plugin-refuses": "By what the API shows, IPAM would serve these. If the Events go on, look at "
+    "the pools and the node's name in the CNI's configuration.",
 }
 _SERVICE_PENDING = Traits(Rule.SYMPTOMS, headline=("other", "No LoadBalancer address"))
 _REASONS[Kind.SERVICE_PENDING, _SERVICE_PENDING] = {
-    "controller-off": (
-        "Add spec.controllers.loadBalancer to KubeControllersConfiguration default."
-    ),
-    "no-pool": ("Add an enabled IPPool whose allowedUses has LoadBalancer, or name one that has."),
+    "controller-off": "Add spec.controllers.loadBalancer to KubeControllersConfiguration default.",
+    "no-pool": "Add an enabled IPPool whose allowedUses has LoadBalancer, or name one that has.",
     "no-free-address": "Add another IPPool for LoadBalancer.",
     "not-assigned": "See why in the log of calico-kube-controllers.",
 }
@@ -203,10 +183,9 @@ _REASONS[Kind.LEAKED_ADDRESS, _LEAK] = {
 _REASONS[Kind.LEAKED_ADDRESS, _LEAK._replace(accuses_living_pod=True)] = {
     "address-replaced": "Their pods now use other addresses.",
     "pod-recreated": "They were allocated to earlier pods of the same name.",
-    "sandbox-lost": ("Their pods lost their sandboxes, as in a reboot, and the CNI was not told."),
-    "sandbox-superseded": (
-        "The pod takes a new address at each failed start: see why with `kubectl describe pod`."
-    ),
+    "sandbox-lost": "Their pods lost their sandboxes, as in a reboot, and the CNI was not told.",
+    "sandbox-superseded": "The pod takes a new address at each failed start: see why with `kubectl "
+    "describe pod`.",
 }
 _REASONS[Kind.HELD_ADDRESS, Traits(Rule.ADDRESSES)] = {
     "node-unreachable": "Their containers may still run, so they are held until the node is "
@@ -214,13 +193,11 @@ _REASONS[Kind.HELD_ADDRESS, Traits(Rule.ADDRESSES)] = {
     "and then to give it the out-of-service taint."
 }
 _REASONS[Kind.NODE_MISMATCH, _REBOOK] = {
-    "booked-to-other-node": (
-        "Traffic may go to the wrong node, and Calico's collector frees these."
-    )
+    "booked-to-other-node": "Traffic may go to the wrong node, and Calico's collector frees these.",
 }
 _REASONS[Kind.OWNER_MISMATCH, _REBOOK] = {
     "booked-to-other-pod": "They are in use, but are freed when the pod that IPAM names goes.",
-    "booked-to-tunnel": ("These pods use addresses that Calico holds for a tunnel. Restart them."),
+    "booked-to-tunnel": "These pods use addresses that Calico holds for a tunnel. Restart them.",
 }
 _REASONS[Kind.MISSING_HANDLE, _REBOOK._replace(remedy=Remedy.CREATE_HANDLE)] = {
     "no-handle-object": "The CNI cannot free these, so they leak when their pods end."
@@ -277,9 +254,7 @@ _REASONS[Kind.STALE_AFFINITY, _AFFINITY] = {
     **_TOMBSTONE,
 }
 _REASONS[Kind.STALE_AFFINITY, _AFFINITY._replace(remedy=Remedy.CONFIRM)] = {
-    "left-marked": (
-        "Their blocks stayed after a failed delete, and their nodes may not route them."
-    )
+    "left-marked": "Their blocks stayed after a failed delete, and their nodes may not route them.",
 }
 _REASONS[Kind.STALE_AFFINITY, _AFFINITY._replace(remedy=Remedy.CONFIRM, wait=Wait.REPAIR)] = {
     "left-pending": "Their nodes began to claim these blocks, and did not finish."

@@ -142,9 +142,8 @@ class _Facts:
         if first.reason == Reason.ADDRESS_TAKEN:
             wanted = {finding.address for finding in refused}
             if taken := sum(leak.address in wanted for leak in self._leaks):
-                return Diagnosis(
-                    "leaks", f"Leaks: pods ask for {counted(taken, 'leaked address')}."
-                )
+                leaked = counted(taken, "leaked address")
+                return Diagnosis("leaks", f"Leaks: pods ask for {leaked}.")
         nodes = {finding.node for finding in refused}
         own = [leak for leak in leaks if leak.node in nodes]
         if first.reason == Reason.BLOCK_LIMIT:
@@ -186,9 +185,8 @@ class _Facts:
     def unbooked(self) -> Diagnosis | None:
         if not (found := self._of[Kind.UNALLOCATED_ADDRESS]):
             return None
-        text = (
-            f"{counted(len(found), 'address')} in use but not booked, so Calico may hand them out"
-        )
+        addresses = counted(len(found), "address")
+        text = f"{addresses} in use but not booked, so Calico may hand them out"
         if not any(use.blocks for use in self._uses):
             text = f"all of Calico's IPAM blocks are lost. {text}"
         return Diagnosis("unbooked", f"Unbooked: {text} again.{self._also}")
@@ -232,9 +230,8 @@ class _Facts:
             return Diagnosis("leaks", f"Leaks: {leaked} among {allocated:,} allocated.{holds}")
         if kinds := [kind for kind in REPORTED if self._of[kind]]:
             others = counted(sum(len(self._of[kind]) for kind in kinds), "other finding")
-            return Diagnosis(
-                "other", holds.strip() or f"No leaked addresses, but {others}: {listed(kinds)}."
-            )
+            text = holds.strip() or f"No leaked addresses, but {others}: {listed(kinds)}."
+            return Diagnosis("other", text)
         return None
 
 
@@ -264,9 +261,8 @@ def _pool_that_would_do(uses: Sequence[PoolUse], waiting: Sequence[Finding]) -> 
 def _storm(leaks: Sequence[Finding]) -> Diagnosis | None:
     if (storm := sources.storm(leaks)) is None:
         return None
-    who = (
-        f"pod {storm.name} has" if storm.pods == 1 else f"{storm.pods:,} pods of {storm.name} have"
-    )
+    pods, name = storm.pods, storm.name
+    who = f"pod {name} has" if pods == 1 else f"{pods:,} pods of {name} have"
     return Diagnosis("retry-storm", f"Retry storm: {who} leaked {storm.leaked:,} addresses.")
 
 

@@ -123,9 +123,8 @@ def disposition(
     """`since` is its first sighting, and `refusal` what a Repairer says of it, if one was asked."""
     if finding.traits.remedy is None:
         return Disposition(NEVER, Obstacle.NO_REMEDY)
-    ripe_at = max(
-        _grace_ends(finding, policy, since, node_gone_since), since + policy.floor(finding)
-    )
+    floor_ends = since + policy.floor(finding)
+    ripe_at = max(_grace_ends(finding, policy, since, node_gone_since), floor_ends)
     if refusal:
         return Disposition(ripe_at, Obstacle.REFUSED, refusal)
     if kept := policy.scope.why_kept(finding):

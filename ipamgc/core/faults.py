@@ -9,7 +9,7 @@ from ipamgc.core.findings import Finding
 from ipamgc.core.model import Allocation, Block, Claim, ObjectKind, Owner, Pod, Pool
 from ipamgc.core.pools import block_name_at, pool_of
 from ipamgc.core.verdicts import Judge
-from ipamgc.core.view import View, bookings, knows_every_pool
+from ipamgc.core.view import View, bookings, claims_at, knows_every_pool
 from ipamgc.core.words import listed
 
 
@@ -53,16 +53,16 @@ def block_faults(judge: Judge, block: Block) -> Iterator[Finding]:
     if block.problem or span is None:
         return
     claims = judge.claims(block)
-    allocations = {span.first + a.ordinal: a for a in block.allocations}
+    booked = {span.first + a.ordinal: a for a in block.allocations}
     faults = [
         (address, fault)
         for address, claimants in claims.items()
-        if len(claimants) > 1 or not is_booked_to(claimants[0], allocations.get(address))
-        for fault in _claim_faults(view, address, claimants, allocations.get(address))
+        if len(claimants) > 1 or not is_booked_to(claimants[0], booked.get(address))
+        for fault in _claim_faults(view, address, claimants, booked.get(address), "free-in-block")
     ]
     handles_seen = ObjectKind.HANDLE not in view.index.unseen
     missing = view.missing_handles(block.handle_names) if handles_seen else ()
-    for address, allocation in allocations.items():
+    for address, allocation in booked.items():
         if allocation.handle_name in missing and allocation.owner is not Owner.WINDOWS:
             held = holders(view, address, claims.get(address, []), allocation)
             who = held[0] if len(held) == 1 else Claim(allocation.pod, allocation.node)
@@ -70,7 +70,7 @@ def block_faults(judge: Judge, block: Block) -> Iterator[Finding]:
         if allocation.owner is Owner.LOAD_BALANCER:
             faults += [(address, fault) for fault in _surplus(judge, address, allocation)]
     for address, fault in faults:
-        yield fault.at(block.name, address, block.cidr, pool, allocations.get(address))
+        yield fault.at(block.name, address, block.cidr, pool, booked.get(address))
 
 
 def missing_block_faults(view: View, name: str) -> Iterator[Finding]:
@@ -132,11 +132,11 @@ def stale_endpoints(view: View, strays: Mapping[str, Iterable[Address]]) -> Iter
     """`strays` has the addresses of the WorkloadEndpoints whose pods are gone, by pod."""
     for name, addresses in strays.items():
         for address in addresses:
-            claims = view.claims(place := Span(address, address)).get(address, [])
-            for claim in holders(view, address, claims, None)[:1]:
+            pool = pool_of(view.pools(), Span(address, address))
+            for claim in holders(view, address, claims_at(view, address), None)[:1]:
                 detail = f"the WorkloadEndpoint of dead pod {name} names it too"
                 fault = _Fault(Kind.STALE_ENDPOINT, "pod-gone", claim, detail)
-                yield fault.at(name, address, "", pool_of(view.pools(), place), None)
+                yield fault.at(name, address, "", pool, None)
 
 
 def holders(
@@ -171,11 +171,7 @@ def is_booked_to(claim: Claim, allocation: Allocation | None) -> bool:
 
 
 def _claim_faults(
-    view: View,
-    address: Address,
-    claims: list[Claim],
-    allocation: Allocation | None,
-    unbooked: str = "free-in-block",
+    view: View, address: Address, claims: list[Claim], allocation: Allocation | None, unbooked: str
 ) -> Iterator[_Fault]:
     held = holders(view, address, claims, allocation)
     if not held:

@@ -55,9 +55,7 @@ REFUSALS = {
 
 
 class RefusedError(Exception):
-    def __init__(self, reason: str) -> None:
-        super().__init__(REFUSALS[reason])
-        self.reason = reason
+    """Its message is a key of REFUSALS."""
 
 
 def require(condition: object, reason: str) -> None:
@@ -105,7 +103,7 @@ class Repairer:
             if finding.kind in REPAIRABLE:
                 self.repair(finding)
         except RefusedError as refused:
-            return refused.reason
+            return str(refused)
         return ""
 
     def repair(self, finding: Finding) -> NewAllocation:

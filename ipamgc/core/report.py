@@ -24,9 +24,8 @@ class Summary(Json):
     def of(cls, uses: Sequence[PoolUse], findings: Iterable[Finding]) -> "Summary":
         kinds, allocations = Counter(f.kind for f in findings), sum(use.allocated for use in uses)
         leaked, cooling = kinds[Kind.LEAKED_ADDRESS], kinds[Kind.COOLING_ADDRESS]
-        return cls(
-            sum(use.blocks for use in uses), allocations, allocations - leaked - cooling, leaked
-        )
+        blocks = sum(use.blocks for use in uses)
+        return cls(blocks, allocations, allocations - leaked - cooling, leaked)
 
 
 class PoolRow(Json):

@@ -46,11 +46,7 @@ def workload_of(pod: str) -> str:
     namespace, slash, name = pod.partition("/")
     if len(name) > _LONGEST_NAME:
         return pod
-    if (
-        len(name) == _LONGEST_GENERATED_NAME
-        and re.search(rf"{_RANDOM}{{5}}$", name)
-        and name[-6] != "-"
-    ):
+    if len(name) == _LONGEST_GENERATED_NAME and re.search(rf"[^-]{_RANDOM}{{5}}$", name):
         # Cut to length: the random five follow whatever is left of the template's hash.
         return namespace + slash + re.sub(rf"-{_RANDOM}{{0,10}}$", "", name[:-5])
     return namespace + slash + (_GENERATED.sub("", name, count=1) or name)
@@ -88,12 +84,8 @@ def storm(leaks: Sequence[Finding]) -> Source | None:
 
     It has the pod's name if there is only one.
     """
-    retries = [
-        leak
-        for own in _grouped(leaks, lambda leak: leak.pod).values()
-        if _has_retried(own)
-        for leak in own
-    ]
+    by_pod = _grouped(leaks, lambda leak: leak.pod).values()
+    retries = [leak for own in filter(_has_retried, by_pod) for leak in own]
     for worst in ranked(retries, lambda leak: workload_of(leak.pod))[:1]:
         if worst.leaked >= _STORM and worst.leaked * 2 >= len(leaks):
             pod = next(leak.pod for leak in retries if workload_of(leak.pod) == worst.name)

@@ -81,9 +81,8 @@ class _Moment(NamedTuple):
     @classmethod
     def of(cls, booking: Booking) -> "_Moment":
         block, _, allocation = booking
-        return cls(
-            parse_allocation_time(allocation.timestamp) or 0, block.name, allocation.sequence
-        )
+        time = parse_allocation_time(allocation.timestamp) or 0
+        return cls(time, block.name, allocation.sequence)
 
     def is_before(self, other: "_Moment") -> bool:
         counted_later = self.block == other.block and self.sequence > other.sequence
@@ -145,11 +144,8 @@ class Judge(Lookups):
     def why_unheard(self, node: Node | None) -> str:
         if node is None:
             return ""
-        return (
-            "it is not Ready"
-            if node.unreachable
-            else self.view.index.silent_nodes.get(node.name, "")
-        )
+        silent = self.view.index.silent_nodes
+        return "it is not Ready" if node.unreachable else silent.get(node.name, "")
 
     def _handle_is_kept(self, booking: Booking) -> bool:
         """Whether any of its addresses is kept. This one, which is a leak, makes no difference."""

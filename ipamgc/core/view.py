@@ -166,9 +166,7 @@ class Lookups:
 
     def pod_bookings(self, pod: str) -> list[Booking]:
         blocks = self.blocks(self.view.blocks_with_pod(pod))
-        return [
-            booking for block in blocks for booking in self._contents_of(block).by_pod.get(pod, ())
-        ]
+        return [b for block in blocks for b in self._contents_of(block).by_pod.get(pod, ())]
 
     def node_blocks(self, node: str, pool: Pool) -> list[str]:
         """The names of the pool's blocks that may be the node's, lowest address first."""

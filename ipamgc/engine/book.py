@@ -113,9 +113,8 @@ class BookAddresses(Action):
         async def count_up(handle_id: str) -> None:
             name = self.store.handle_name(handle_id)
             # A handle that is made anew must name its other blocks too, or a DEL would miss them.
-            wanted = {
-                b.cidr: len(judge.handle_bookings(b, name)) for b in judge.handle_blocks(name)
-            }
+            blocks = judge.handle_blocks(name)
+            wanted = {other.cidr: len(judge.handle_bookings(other, name)) for other in blocks}
             wanted[cidr] = counts[name]
             handle = fresh.stored(ObjectKind.HANDLE, name)
             await collect.count_at_least(writer, name, handle_id, handle, +Counter(wanted))
@@ -130,9 +129,8 @@ class BookAddresses(Action):
             await collect.confirm(writer, self.store.affinity_name(owner, cidr), owner, cidr)
         else:
             await self._count_down_displaced(block, bookings, fresh, writer)
-        await for_each(
-            [finding for finding, _ in whole if finding.pod], lambda f: _look_back(f, writer)
-        )
+        of_pods = [finding for finding, _ in whole if finding.pod]
+        await for_each(of_pods, lambda finding: _look_back(finding, writer))
 
     def _new_block(self, judge: Judge, span: Span, owner: str) -> edits.Spec:
         claimed = {address - span.first for address in judge.view.claims(span)}
@@ -171,6 +169,5 @@ async def _look_back(finding: Finding, writer: Writer) -> None:
     with suppress(RequestError):
         pod = await writer.read(ObjectKind.POD, finding.pod)
         if pod is None or pod.record.claim.stale or finding.address not in pod.record.claims:
-            log.info(
-                "the pod ended during its repair; its address is now a leak", **finding.as_json()
-            )
+            event = "the pod ended during its repair; its address is now a leak"
+            log.info(event, **finding.as_json())

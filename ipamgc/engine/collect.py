@@ -36,26 +36,19 @@ class FreeAddresses(Action):
         return edits.former_attributes(block.spec, ordinal_of(finding))
 
     async def write(self, due: Sequence[Finding], fresh: FreshView, writer: Writer) -> None:
-        block, cidr = fresh.present(ObjectKind.BLOCK, self.name), due[0].block
+        block, cidr, pool = fresh.present(ObjectKind.BLOCK, self.name), due[0].block, due[0].pool
         # As the CNI's DEL does. Else policies that admit such a pod would admit the next holder.
-        for name in sorted(
-            {finding.pod for finding in due if finding.reason == SANDBOX_LOST.reason}
-        ):
+        for name in sorted({f.pod for f in due if f.reason == SANDBOX_LOST.reason}):
             if (pod := fresh.present(ObjectKind.POD, name)).record.annotated:
                 await writer.forget_sandbox(pod)
         ordinals = set(map(ordinal_of, due))
         leaks = {ordinal_of(finding) for finding in due if finding.kind is Kind.LEAKED_ADDRESS}
         cool = leaks if self.cache.ipam_config.cooldown_seconds > 0 else set()
-        edited = edits.free_ordinals(
-            block.spec, free=ordinals - cool, cool=cool, released_at=format_rfc3339(wall_clock())
-        )
+        now = format_rfc3339(wall_clock())
+        edited = edits.free_ordinals(block.spec, free=ordinals - cool, cool=cool, released_at=now)
         # If the reply is lost, nothing is subtracted: the CNI may have freed these instead.
         emptied = Finding(
-            kind=Kind.EMPTY_BLOCK,
-            reason="no-affinity",
-            name=self.name,
-            block=cidr,
-            pool=due[0].pool,
+            kind=Kind.EMPTY_BLOCK, reason="no-affinity", name=self.name, block=cidr, pool=pool
         )
         stays = block.record.affinity or edited["attributes"] or fresh.claims(parse_cidr(cidr))
         if stays or not self.policy.scope.covers(emptied):

@@ -192,9 +192,8 @@ class Engine:
     async def _sum_up(self, began: float, full_scan: bool) -> PassResult:
         pools = {pool.name for pool in self.cache.pools()}
         self._journal.forget_departed(pools, lambda node: self.cache.node(node) is not None)
-        self._result = await sum_up(
-            self._surveyor, self._schedule.policy, began, full_scan=full_scan
-        )
+        policy = self._schedule.policy
+        self._result = await sum_up(self._surveyor, policy, began, full_scan=full_scan)
         return self._result
 
     async def _count_ended_leaks(self) -> None:
@@ -204,18 +203,12 @@ class Engine:
             if not (self._schedule.policy.dry_run or entry.dry_run_logged):
                 continue
             leak, judge = entry.finding, Judge(self.cache)
-            same = [
-                booking
-                for booking in judge.bookings_at(leak.address or 0)
-                if (booking.allocation.handle, booking.allocation.sequence)
-                == (leak.handle, leak.version)
-            ]
+            at, was = judge.bookings_at(leak.address or 0), (leak.handle, leak.version)
+            same = [b for b in at if (b.allocation.handle, b.allocation.sequence) == was]
             if not same:
                 self._journal.freed_elsewhere(leak)
-            elif (
-                entry.dry_run_logged and (verdict := judge.verdict(same[0])).reason in _SIGNS_OF_USE
-            ):
-                self._journal.withdrawn(leak, verdict.why)
+            elif entry.dry_run_logged and (now := judge.verdict(same[0])).reason in _SIGNS_OF_USE:
+                self._journal.withdrawn(leak, now.why)
             await time_slice.yield_if_spent()
 
     def _settle(self, unit: Unit, handled: Handled) -> None:

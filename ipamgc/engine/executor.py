@@ -112,9 +112,8 @@ class Executor:
             fate = disposition(finding, self._authority.policy)
             if finding.key in handled.only_logged or not self._authority.is_ripe(finding):
                 continue
-            decision = Decision(
-                finding, action.former(finding, fresh), fate.is_only_logged, fate.detail
-            )
+            former = action.former(finding, fresh)
+            decision = Decision(finding, former, fate.is_only_logged, fate.detail)
             if fate.is_only_logged:
                 self._journal.decided(decision)
                 handled.only_logged.add(finding.key)

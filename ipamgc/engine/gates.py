@@ -139,9 +139,8 @@ class Gates:
             self.check()
 
     def check(self, *, writing: bool = False) -> None:
-        if problem := self.problem or (
-            "dry-run is on" * (writing and self._authority.policy.dry_run)
-        ):
+        dry_run = writing and self._authority.policy.dry_run
+        if problem := self.problem or "dry-run is on" * dry_run:
             raise GateShutError(problem)
 
 

@@ -70,9 +70,8 @@ class Heartbeats:
         """Listen until each is heard from, or silent."""
         while True:
             again_at = await self.listen(wanted)
-            if all(
-                n in self._silent or self._nodes[n].heard_after >= at for n, at in wanted.items()
-            ):
+            unheard = {node for node, at in wanted.items() if self._nodes[node].heard_after < at}
+            if unheard <= self._silent.keys():
                 return
             await asyncio.sleep(again_at - monotonic())
 

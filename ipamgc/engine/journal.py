@@ -62,9 +62,8 @@ class UndoneRepairs:
         if was_free and before is not None and before > now - _MEMORY_SECONDS:
             self._undone_at.append(now)
             self._by = _suspect(last_writer)
-            log.warning(
-                "something keeps freeing this address", **finding.as_json(), probably=self._by
-            )
+            event = "something keeps freeing this address"
+            log.warning(event, **finding.as_json(), probably=self._by)
 
 
 class Decision(NamedTuple):

@@ -117,10 +117,8 @@ class Schedule:
             judge = Judge(self._mirror.cache)
             repairer = Repairer(judge, policy.repair_options, self._store.handle_name)
             for entry in entries:
-                finding = entry.finding
-                fate = self._ledger.disposition(
-                    entry, policy, monotonic(), repairer.refusal(finding)
-                )
+                finding, refusal = entry.finding, repairer.refusal(entry.finding)
+                fate = self._ledger.disposition(entry, policy, monotonic(), refusal)
                 if fate.obstacle is None or fate.is_only_logged:
                     accepted.append(finding)
                 elif fate.obstacle is Obstacle.REFUSED:

@@ -167,8 +167,5 @@ class Surveyor:
 
         await for_each(self.cache.vms_asked - answers.keys(), ask)
         self.cache.vms_gone = answers
-        return [
-            block
-            for block, vms in vms_by_block.items()
-            if any(answers[vm] != before.get(vm, False) for vm in vms)
-        ]
+        changed = {vm for vm, gone in answers.items() if gone != before.get(vm, False)}
+        return [block for block, vms in vms_by_block.items() if vms & changed]

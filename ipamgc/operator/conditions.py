@@ -38,6 +38,8 @@ def conditions(state: State) -> list[Condition]:
         if names
     )
     result, undone_by, breaker = state.result, state.journal.undone.sentence, state.breaker
+    paused = f"{breaker.message} {_LIFT_BREAKER}" * breaker.is_open
+    refusals = _refusals(result) if result else None
     return [
         ready,
         _holds("ConfigValid", invalid, "InvalidField"),
@@ -45,18 +47,11 @@ def conditions(state: State) -> list[Condition]:
         _holds("DatastoreUsable", datastore, "DatastoreUnusable"),
         _holds("PoolsFound", no_pool and f"spec.pools names no IPPool: {no_pool}", "UnknownPool"),
         _warns("WritesFailing", state.write_error, "WriteFailed"),
-        _warns(
-            "BreakerOpen", f"{breaker.message} {_LIFT_BREAKER}" * breaker.is_open, "TooManySuspects"
-        ),
+        _warns("BreakerOpen", paused, "TooManySuspects"),
         _warns("UnsafeShortGrace", _UNSAFE * state.spec.unsafe_short_grace, "Set"),
         _holds("ScopeFound", no_scope, "UnknownName", known=state.judged),
         _warns("ConfigDrift", state.drift, "DiffersFromValues"),
-        _holds(
-            "PodsCanAllocate",
-            _refusals(result or PassResult()),
-            "CannotAllocate",
-            known=bool(result),
-        ),
+        _holds("PodsCanAllocate", refusals, "CannotAllocate", known=bool(result)),
         _holds("AddressesBooked", _unbooked(state), "Unbooked", known=bool(result)),
         _warns("RepairsUndone", undone_by and f"{_UNDONE} {undone_by}", "FreedAgain"),
         _holds("NamespacesReadable", _NO_NAMESPACES * state.namespaces_denied, "Forbidden"),
@@ -100,6 +95,5 @@ def _unbooked(state: State) -> str | None:
         return None
     repairing = state.spec.repair.enabled and not state.spec.dry_run
     advice = "if that lasts, ipamgc repair --dry-run says why" if repairing else "run ipamgc repair"
-    return (
-        f"{count} address(es) in use are free in IPAM, so Calico may hand them out again: {advice}"
-    )
+    unbooked = f"{count} address(es) in use are free in IPAM"
+    return f"{unbooked}, so Calico may hand them out again: {advice}"

@@ -179,6 +179,7 @@ class Controller:
         # Until the pod source is known, a pod watch might be just what the user ruled out.
         while self._config.body is None:
             await wait_and_clear(self._settings_changed, _TICK_SECONDS)
+        logged = self._options.log_allocations
         while True:
             self._settings_changed.clear()
             self._engine = engine = Engine(
@@ -187,9 +188,7 @@ class Controller:
                 journal=self._journal,
                 metrics=self.metrics,
                 on_pass=self._news.tell,
-                on_block_changed=logs.block_changed
-                if self._options.log_allocations
-                else lambda old, new: None,
+                on_block_changed=logs.block_changed if logged else lambda old, new: None,
             )
             log.info("following the cluster", group=store.name, pod_source=engine.pod_source)
             if self._finish_by:

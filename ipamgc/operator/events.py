@@ -13,7 +13,7 @@ from ipamgc.core.findings import Finding
 from ipamgc.engine.state import State
 from ipamgc.errors import ApiError
 from ipamgc.kube.client import Body, Client
-from ipamgc.kube.resources import EVENTS
+from ipamgc.kube.resources import EVENTS, PODS
 from ipamgc.operator.conditions import conditions
 from ipamgc.operator.kopf_thread import ConfigEvent
 from ipamgc.operator.status import Decisions
@@ -170,17 +170,10 @@ class PodEvents:
         )
         more = f" For more, run: ipamgc explain {finding.pod}"
         # kubectl describe finds a pod's Events by its UID.
-        pod = {
-            "apiVersion": "v1",
-            "kind": "Pod",
-            "namespace": namespace,
-            "name": name,
-            "uid": finding.version,
-        }
+        pod = PODS.body(namespace=namespace, name=name, uid=finding.version)
         message = printable(cause)[: LONGEST_MESSAGE - len(more)] + more
-        return event_about(pod, "Warning", "CannotAllocate", message, "ipamgc") | {
-            "reportingInstance": self._identity[-128:]
-        }
+        event = event_about(pod, "Warning", "CannotAllocate", message, "ipamgc")
+        return event | {"reportingInstance": self._identity[-128:]}
 
 
 def _key(finding: Finding) -> tuple[str, str | int]:

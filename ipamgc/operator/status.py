@@ -183,11 +183,8 @@ class StatusWriter:
         """A merge patch keeps what it leaves out, and an old "0 leaked" would now mislead."""
         totals = {"released": self._releases.total, "repaired": self._repairs.total or None}
         counts = dict.fromkeys(Counts.model_fields) | totals
-        return {
-            "counts": counts if any(totals.values()) else None,
-            "findings": None,
-            "lastPass": None,
-        }
+        kept = counts if any(totals.values()) else None
+        return {"counts": kept, "findings": None, "lastPass": None}
 
     def _outcomes(self, state: State, now: str) -> DryRunOutcomes | None:
         new = state.journal.outcomes - self._counted

@@ -30,7 +30,7 @@ async def answer(state, ip=IP, **options):
             try:
                 answers.add(repairer.repair(finding).handle)
             except RefusedError as refused:
-                answers.add(refused.reason)
+                answers.add(str(refused))
     return " ".join(sorted(answers)) or None
 
 
