@@ -5,7 +5,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: ipamgc
     app.kubernetes.io/name: ipamgc
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
   name: ipamgc
   namespace: kube-system
 spec:
@@ -19,7 +19,7 @@ spec:
       labels:
         app.kubernetes.io/instance: ipamgc
         app.kubernetes.io/name: ipamgc
-        app.kubernetes.io/version: 0.2.0
+        app.kubernetes.io/version: 0.3.0
     spec:
       containers:
       - args:
@@ -29,7 +29,7 @@ spec:
         - --namespace=kube-system
         - --log-level=info
         - --log-format=json
-        image: ipamgc:0.2.0
+        image: ipamgc:0.3.0
         imagePullPolicy: IfNotPresent
         livenessProbe:
           failureThreshold: 3

@@ -5,7 +5,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: ipamgc
     app.kubernetes.io/name: ipamgc
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
   name: ipamgc-read
 rules:
 - apiGroups:
@@ -94,7 +94,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: ipamgc
     app.kubernetes.io/name: ipamgc
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
   name: ipamgc-write
 rules:
 - apiGroups:
@@ -208,7 +208,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: ipamgc
     app.kubernetes.io/name: ipamgc
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
   name: ipamgc
 rules:
 - apiGroups:
@@ -320,7 +320,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: ipamgc
     app.kubernetes.io/name: ipamgc
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
   name: ipamgc
 roleRef:
   apiGroup: rbac.authorization.k8s.io
@@ -337,7 +337,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: ipamgc
     app.kubernetes.io/name: ipamgc
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
   name: ipamgc
   namespace: kube-system
 rules:
@@ -363,7 +363,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: ipamgc
     app.kubernetes.io/name: ipamgc
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
   name: ipamgc-node-leases
   namespace: kube-node-lease
 rules:
@@ -380,7 +380,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: ipamgc
     app.kubernetes.io/name: ipamgc
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
   name: ipamgc
   namespace: kube-system
 roleRef:
@@ -398,7 +398,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: ipamgc
     app.kubernetes.io/name: ipamgc
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
   name: ipamgc-node-leases
   namespace: kube-node-lease
 roleRef:
@@ -416,6 +416,6 @@ metadata:
   labels:
     app.kubernetes.io/instance: ipamgc
     app.kubernetes.io/name: ipamgc
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
   name: ipamgc
   namespace: kube-system

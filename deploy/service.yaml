@@ -5,7 +5,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: ipamgc
     app.kubernetes.io/name: ipamgc
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
   name: ipamgc
   namespace: kube-system
 spec:

@@ -1,3 +1,3 @@
 """Frees the IP addresses that Calico's IPAM has leaked."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
