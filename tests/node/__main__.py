@@ -1,10 +1,11 @@
-"""`make node-test`: runs the scenarios inside a real three-node cluster. Arguments go to pytest.
+"""`make node-test`: runs the scenarios on real three-node clusters. Arguments go to pytest.
 
-docs/real-node.md describes it.
+The scenarios mostly wait, so several clusters share them. CLUSTERS says how many.
 """
 
 import fcntl
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -14,12 +15,13 @@ from tests.lab import calico
 from tests.lab.processes import ROOT
 from tests.lab.tools import CACHE, tool
 from tests.node import cgroups, images, isolation, packages
-from tests.node.host import FOLDER, LOGS, STATE, Denied, ask, run, skip
+from tests.node.host import ALL_LOGS, CLUSTER, FOLDER, STATES, Denied, ask, run, skip
 
 # The scenarios' files are not named test_*, and their fixtures are a plugin, so that a plain
 # `pytest` never meets them.
 _PYTEST = """-m pytest --noconftest -p tests.node.fixtures -p no:cacheprovider --verbose
-    -o python_files=tests/node/scenarios/*.py -o testpaths=tests/node/scenarios -o timeout=900"""
+    -o python_files=tests/node/scenarios/*.py -o testpaths=tests/node/scenarios -o timeout=900
+    --dist=load --maxschedchunk=1 --max-worker-restart=0"""
 _UNSHARE = f"setpriv --pdeathsig=KILL {isolation.UNSHARE}"
 _CALICO = ("calico", "calico-ipam", "calico-node")
 _GLOBAL_SYSCTLS = (
@@ -68,14 +70,28 @@ def _environment():
     }
 
 
-def _run_the_hub(cgroup_folders, command):
-    for folder in (STATE, LOGS):
-        run("rm", "-rf", "--one-file-system", folder)
-        folder.mkdir()
-    init = [sys.executable, "-m", "tests.node.init", isolation.HUB, *cgroup_folders, "--", *command]
-    signal.signal(signal.SIGINT, lambda *_: None)  # pytest gets it too, and ends the cluster.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
-    return subprocess.run([*_UNSHARE.split(), *init], env=_environment(), cwd=ROOT).returncode
+def _hub(name, cgroup_folders):
+    """The words that run Python in a new hub."""
+    init = ["-m", "tests.node.init", isolation.HUB, *map(str, cgroup_folders), "--"]
+    return ["env", f"{CLUSTER}={name}", *_UNSHARE.split(), sys.executable, *init, sys.executable]
+
+
+def _run_the_scenarios():
+    """Each of pytest's workers has a hub of its own, and speaks through its standard streams."""
+    count = os.environ.get("CLUSTERS", "3")
+    if not count.isdecimal() or int(count) < 1:
+        sys.exit(f"CLUSTERS must be a number from 1, and is {count!r}.")
+    names = {f"ipamgc-node-{os.getpid()}-gw{n}": f"gw{n}" for n in range(int(count))}
+    trial = f"ipamgc-node-{os.getpid()}"
+    options = {"env": _environment(), "cwd": ROOT}
+    with cgroups.children([trial, *names]) as groups:
+        ask(*_hub("trial", groups[trial]), "-c", "", **options)
+        hubs = (shlex.join(_hub(name, groups[group])) for group, name in names.items())
+        workers = [f"--tx=popen//python={hub}" for hub in hubs]
+        signal.signal(signal.SIGINT, lambda *_: None)  # pytest gets it too, and ends the hubs.
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+        command = [sys.executable, *_PYTEST.split(), *workers, *sys.argv[1:]]
+        return subprocess.run(command, **options).returncode
 
 
 def main():
@@ -84,19 +100,19 @@ def main():
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            sys.exit(f"Another cluster is running from {FOLDER}.")
+            sys.exit(f"Another run is using {FOLDER}.")
         _check_the_machine()
         before = _sysctls()
         tool("kubelet"), tool("helm")  # The cluster itself can download nothing.
         images.build()
+        run("rm", "-rf", "--one-file-system", STATES, ALL_LOGS)
         try:
-            with cgroups.child(f"ipamgc-node-{os.getpid()}") as folders:
-                code = _run_the_hub(folders, [sys.executable, *_PYTEST.split(), *sys.argv[1:]])
+            code = _run_the_scenarios()
         finally:
-            run("rm", "-rf", "--one-file-system", STATE)
+            run("rm", "-rf", "--one-file-system", STATES)
     changed = before.items() - _sysctls().items()
     assert not changed, f"kernel settings have changed from {changed}"
-    print(f"The cluster's logs are in {LOGS}.")
+    print(f"The clusters' logs are in {ALL_LOGS}.")
     return code
 
 

@@ -50,6 +50,14 @@ def child(name, mount=MOUNT, paths=None):
         yield folders
 
 
+@contextmanager
+def children(names):
+    """Several of them, side by side. On v2 the first makes us leave our group."""
+    paths = _ours()
+    with ExitStack() as undo:
+        yield {name: undo.enter_context(child(name, paths=paths)) for name in names}
+
+
 def nested(name):
     """For the hub: the folders of a node's group. They go with the cluster's own."""
     make = _child_v2 if version() == 2 else _child_v1
@@ -126,7 +134,7 @@ def _remove(folder):
 
 def empty(folders):
     """Makes a node's group as new, once all its processes have ended."""
-    for folder in map(Path, folders):
+    for folder in folders:
         for group in [entry for entry in folder.iterdir() if entry.is_dir()]:
             _remove(group)
         if version() == 2:

@@ -54,41 +54,34 @@ def _collection(version, kind, namespace):
 
 
 class Cluster(Lab):
-    """Its state is in files, so a second run of pytest in the same hub finds it running."""
-
     def __init__(self):
         isolation.require_inside()
         super().__init__()
         self.folder, self.url, self.etcd = daemons.FOLDER, daemons.API_SERVER, Etcd(daemons.ETCD)
-        self.folder.mkdir(exist_ok=True)
+        self.folder.mkdir()
         self.ca, self.kubeconfig = str(self.folder / "apiserver.crt"), daemons.kubeconfig("admin")
+        self.api = Api(self.url, self.ca, self.token)
         self.daemons = daemons.control_plane()
         self.nodes = self.node1, self.node2, self.node3 = [Node(number) for number in (1, 2, 3)]
-        tokens = self.folder / "tokens.csv"
-        if not tokens.exists():
-            self._make_keys(tokens)
-        self.token = tokens.read_text().partition(",")[0]
-        self.api = Api(self.url, self.ca, self.token)
-        self._new = self.folder / "new.json"
 
     def __enter__(self):
-        if not self._new.exists():
-            self._start_control_plane()
-            self.install(calico_node.definitions())
-            for body in (calico_node.felix_configuration(), *calico_node.pools()):
-                self.create(body)
-            self.create(calico_node.daemon_set())
-            for node in self.nodes:
-                self.renew_cni_credentials(node)
-            self.start()
-            self.healthy()
-            self._new.write_text(json.dumps(self._books()))
+        self._make_keys()
+        self._start_control_plane()
+        self.install(calico_node.definitions())
+        for body in (calico_node.felix_configuration(), *calico_node.pools()):
+            self.create(body)
+        self.create(calico_node.daemon_set())
+        for node in self.nodes:
+            self.renew_cni_credentials(node)
+        self.start()
+        self.healthy()
+        self._new_books = self._books()
         return self
 
     def __exit__(self, *_):
         """Everything ends with PID 1."""
 
-    def _make_keys(self, tokens):
+    def _make_keys(self):
         for name in ("sa", "client"):
             flags = f"ecparam -name prime256v1 -genkey -noout -out {name}.key"
             run("openssl", *flags.split(), cwd=self.folder)
@@ -99,10 +92,10 @@ class Cluster(Lab):
         users |= {node.name: (f"system:node:{node.name}", "system:nodes") for node in self.nodes}
         rows = []
         for name, (user, group) in users.items():
-            token = secrets.token_hex(16)
+            token = self.token if name == "admin" else secrets.token_hex(16)
             self.write_kubeconfig(name, user={"token": token})
             rows.append(f"{token},{user},{name},{group}\n")
-        tokens.write_text("".join(rows))
+        (self.folder / "tokens.csv").write_text("".join(rows))
 
     def _start_control_plane(self):
         def serving():
@@ -300,7 +293,7 @@ class Cluster(Lab):
 
     def _renew_books(self):
         """True once nothing was left to change. calico-node may be writing them too."""
-        wanted, found = json.loads(self._new.read_text()), self._books()
+        wanted, found = self._new_books, self._books()
         with suppress(ApiFailure):
             for kind in ("IPPool", *IPAM_KINDS):
                 for name in found[kind].keys() - wanted[kind].keys():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.lab.processes import eventually
+from tests.lab.processes import eventually, spawn
 from tests.lab.tools import tool
 from tests.node.host import LOGS
 from tests.node.images import PAUSE
@@ -37,57 +37,31 @@ def kubeconfig(name):
     return str(FOLDER / f"{name}.kubeconfig")
 
 
-def _lives(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
 class Daemon:
-    """A program that is known by its PID file, so that it may outlive one run of pytest.
-
-    `launcher` gives the words that start it in other namespaces, as that launcher's child.
-    """
+    """`launcher` gives the words that start it in other namespaces, as that launcher's child."""
 
     def __init__(self, name, command, *, on=HUB, launcher=None, env=None):
         self.name, self.command, self._launcher, self._env = name, command, launcher, env
-        self.log, self._pid_file = LOGS / on / f"{name}.log", FOLDER / f"{on}-{name}.pid"
-
-    def _started(self):
-        with suppress(FileNotFoundError, psutil.NoSuchProcess):
-            process = psutil.Process(int(self._pid_file.read_text()))
-            if _lives(process):
-                return process
-        self._pid_file.unlink(missing_ok=True)
-        return None
+        self.log, self._started = LOGS / on / f"{name}.log", None
 
     @property
     def running(self):
-        return self._started() is not None
+        return self._started is not None and self._started.poll() is None
 
     @property
     def process(self):
         """The program itself, and not its launcher."""
-        started = self._started()
         with suppress(psutil.NoSuchProcess):
-            return next(iter(started.children()), None) if started and self._launcher else started
+            if self.running:
+                started = psutil.Process(self._started.pid)
+                return next(iter(started.children()), None) if self._launcher else started
+        return None
 
     def start(self):
-        if self.running:
-            return
-        words = [*(self._launcher() if self._launcher else ()), *self.command]
-        self.log.parent.mkdir(exist_ok=True)
-        with open(self.log, "ab") as log:
-            child = subprocess.Popen(
-                [str(word) for word in words],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                cwd=FOLDER,
-                env=self._env,
-                start_new_session=True,
-            )
-        self._pid_file.write_text(str(child.pid))
+        if not self.running:
+            self.log.parent.mkdir(exist_ok=True)
+            words = [*(self._launcher() if self._launcher else ()), *self.command]
+            self._started = spawn(words, self.log, cwd=FOLDER, env=self._env)
 
     def stop(self, patience=2):
         def ended():
@@ -97,9 +71,9 @@ class Daemon:
             return not self.running
 
         if process := self.process:
-            with suppress(psutil.NoSuchProcess, AssertionError):
+            with suppress(psutil.NoSuchProcess, subprocess.TimeoutExpired):
                 process.terminate()
-                eventually(lambda: not self.running, timeout=patience, interval=0.05)
+                self._started.wait(patience)
         eventually(ended, f"{self.name} to end", interval=0.05)
 
     def check(self):

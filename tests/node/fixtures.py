@@ -9,6 +9,8 @@ from tests.node.cluster import Cluster
 from tests.node.pods import History, Pods
 from tests.node.registry import SlowRegistry
 
+_LONGEST = ("diagnosis", "lost_sandboxes", "silent_nodes")
+
 
 @pytest.fixture(scope="session")
 def running_cluster():
@@ -21,16 +23,19 @@ def history(running_cluster):
     return History(running_cluster)
 
 
+@pytest.fixture(scope="session")
+def shared():
+    """Holds the chart while scenarios share it."""
+    return []
+
+
 @pytest.fixture
-def cluster(request, running_cluster, history):
-    cluster = running_cluster
-    shared = cluster.folder / "shared-controller"
-    if shared.exists() and "controller" not in request.fixturenames:
-        Chart(cluster).uninstall()
-        shared.unlink()
-    cluster.clear()
+def cluster(request, running_cluster, history, shared):
+    if shared and "controller" not in request.fixturenames:
+        shared.pop().uninstall()
+    running_cluster.clear()
     history.clear()
-    return cluster
+    return running_cluster
 
 
 @pytest.fixture
@@ -39,11 +44,11 @@ def pods(cluster):
 
 
 @pytest.fixture
-def controller(cluster):
+def controller(cluster, shared):
     """The chart, enforcing, on node1's host network. Scenarios in a row share its one Pod."""
-    chart, shared = Chart(cluster), cluster.folder / "shared-controller"
-    if not shared.exists():
-        shared.touch()
+    chart = Chart(cluster)
+    if not shared:
+        shared.append(chart)
         chart.install(hostNetwork=True)
     chart.configure()
     cluster.condition("Ready", "True")
@@ -84,10 +89,11 @@ def watchdog(cluster, history):
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: "controller" in item.fixturenames)
+    """The longest go first, and those that share the controller stay together."""
+    items.sort(key=lambda i: ("controller" not in i.fixturenames, i.path.stem not in _LONGEST))
 
 
 def pytest_runtest_logreport(report):
     """A whole run is long, so each failure is shown as it happens."""
-    if report.failed:
+    if report.failed and hasattr(report, "node"):  # Only outside the hubs.
         print(f"\n{report.longreprtext[-3000:]}", flush=True)

@@ -1,5 +1,6 @@
 """What the cluster takes from the machine that it runs on, and how it is refused."""
 
+import os
 import shlex
 import subprocess
 import sys
@@ -7,7 +8,10 @@ import sys
 from tests.lab.tools import CACHE
 
 FOLDER = CACHE / "node"
-STATE, LOGS = FOLDER / "state", FOLDER / "logs"
+STATES, ALL_LOGS = FOLDER / "state", FOLDER / "logs"
+# Several clusters run side by side. The launcher names each in this variable.
+CLUSTER = "IPAMGC_NODE_CLUSTER"
+STATE, LOGS = (folder / os.environ.get(CLUSTER, "") for folder in (STATES, ALL_LOGS))
 
 
 class Denied(Exception):

@@ -6,7 +6,7 @@ import sys
 
 from tests.lab.processes import ROOT
 from tests.node import isolation
-from tests.node.host import Denied, skip
+from tests.node.host import Denied
 
 _LIFETIME = 2 * 3600
 
@@ -17,7 +17,7 @@ def main():
     try:
         isolation.seal(name, cgroup_folders)
     except (Denied, PermissionError) as reason:
-        skip(reason)
+        sys.exit(str(reason))
     os.chdir(ROOT)
     signal.signal(signal.SIGALRM, lambda *_: sys.exit(f"{name} has outlived its time."))
     signal.alarm(_LIFETIME)

@@ -56,13 +56,11 @@ class Node:
         self.ip, self.ip6 = f"{HUB_IP}{number}", f"{HUB_IP6}{number}"
         self.logs, self._state, self._pid = LOGS / self.name, STATE / self.name, None
         self._mac = f"02:00:00:00:00:1{number}"
-        self._groups = daemons.FOLDER / f"{self.name}.cgroups"
-        if not self._groups.exists():
-            self._groups.write_text("\n".join(map(str, cgroups.nested(self.name))))
+        self._groups = cgroups.nested(self.name)
         init = [sys.executable, "-m", "tests.node.init", self.name]
         self._init = daemons.Daemon(
             "init",
-            [*init, *self._groups.read_text().split("\n"), "--", "sleep", "infinity"],
+            [*init, *self._groups, "--", "sleep", "infinity"],
             on=self.name,
             launcher=isolation.UNSHARE.split,
             env=os.environ | {isolation.OUTSIDE: " ".join(isolation.namespaces())},
@@ -265,7 +263,7 @@ class Node:
         for folder in ("containerd", "cni"):
             with suppress(FileNotFoundError):
                 shutil.rmtree(self._state / "lib" / folder)
-        cgroups.empty(self._groups.read_text().split("\n"))
+        cgroups.empty(self._groups)
 
     def reboot(self):
         self.power_off()

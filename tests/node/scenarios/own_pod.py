@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from tests.chart.dist import package_chart
 from tests.lab.processes import eventually
 from tests.node import images, truth
-from tests.node.chart import SOURCE
 from tests.node.commands import cli, says
 from tests.node.pods import POOL_FULL
 
@@ -40,10 +40,8 @@ def test_on_the_pod_network_it_loses_its_address_and_nothing_says_it_will_act(cl
 
 
 @pytest.fixture
-def package(cluster, tmp_path):
-    cluster.run("helm", "package", SOURCE, f"--destination={tmp_path}")
-    (file,) = tmp_path.glob("*.tgz")
-    return file
+def package(cluster):
+    return package_chart(cluster.folder)
 
 
 def test_on_the_host_network_it_is_installed_replaced_and_upgraded(cluster, pods, chart, package):
