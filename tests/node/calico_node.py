@@ -80,8 +80,12 @@ def pools():
     return [pool("v4", POOL), pool("v6", POOL6)]
 
 
-def felix_configuration():
-    return world.calico("FelixConfiguration", "default", usageReportingEnabled=False)
+def configurations():
+    """`calicoctl ipam check` wants the second, which only Calico's collector would make."""
+    return [
+        world.calico("FelixConfiguration", "default", usageReportingEnabled=False),
+        world.calico("KubeControllersConfiguration", "default", controllers={}),
+    ]
 
 
 def daemon_set():

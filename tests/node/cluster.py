@@ -68,7 +68,7 @@ class Cluster(Lab):
         self._make_keys()
         self._start_control_plane()
         self.install(calico_node.definitions())
-        for body in (calico_node.felix_configuration(), *calico_node.pools()):
+        for body in (*calico_node.configurations(), *calico_node.pools()):
             self.create(body)
         self.create(calico_node.daemon_set())
         for node in self.nodes:

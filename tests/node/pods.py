@@ -90,7 +90,8 @@ class Pods:
 
     def witnesses(self):
         """One pod on each node, to ask from. Their sandboxes."""
-        keys = [self.create(f"witness-{node.name}", on=node) for node in self._cluster.nodes]
+        # A name that ends in its node's could be a static pod's, whose address is always kept.
+        keys = [self.create(f"{node.name}-witness", on=node) for node in self._cluster.nodes]
         self.running(*keys)
         return [self._cluster.sandbox_of(key) for key in keys]
 

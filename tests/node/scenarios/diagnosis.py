@@ -67,6 +67,8 @@ def test_a_ready_node_with_no_tunnel_address(cluster, pods, controller):
     tunnels = {"allowedUses": ["Tunnel"], "nodeSelector": selector}
     cluster.create(calico_node.pool("tunnels", "192.0.2.0/28", **tunnels))
     cluster.api.patch("IPPool", "v4", {"spec": {"allowedUses": ["Workload"]}})
+    cluster.restart_calico(*cluster.nodes)  # One that runs can miss the second of two changes.
+    cluster.healthy(cluster.node1, cluster.node2)
     traffic.answered_by(traffic.NOBODY, witnesses[:2], witnesses[2].addresses[:1])
     eventually(lambda: findings(check(cluster), "no-tunnel-address", by="node").keys() == {"node3"})
     assert cluster.ready(node) == "True"

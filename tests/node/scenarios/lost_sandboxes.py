@@ -67,9 +67,6 @@ def test_a_slow_pull_keeps_its_address_and_a_freed_one_takes_no_policy_along(
     (again,) = pods.start("again", container=registry.container)
     (waiting,) = pods.start("waiting")
     old_enough = time.monotonic() + OLD_ENOUGH
-    registry.stall()
-    first = pods.create("first", container=registry.container)
-    registry.wait_for_a_pull()
     witnesses = pods.witnesses()
     server = cluster.sandbox_of(*pods.start("server", on=cluster.node3))
     admit_only(cluster, "waiting", "server")
@@ -79,9 +76,12 @@ def test_a_slow_pull_keeps_its_address_and_a_freed_one_takes_no_policy_along(
     old = cluster.held_by(again, waiting)
     time.sleep(max(0, old_enough - time.monotonic()))
 
+    registry.stall()
     with cluster.losing_sandboxes(again, waiting):
         pods.spoil_next_add(waiting)
-    eventually(lambda: again in cluster.addresses(), "its new sandbox")
+    registry.wait_for_a_pull()
+    first = pods.create("first", container=registry.container)
+    eventually(lambda: {first, again} <= cluster.addresses().keys(), "their sandboxes")
     old_enough = time.monotonic() + OLD_ENOUGH
     pulling = {key: cluster.sandbox_of(key) for key in (first, again)}
     pods.refused(waiting, NO_SUCH_POOL)

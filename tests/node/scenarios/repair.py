@@ -1,6 +1,7 @@
 """Running pods lose their bookings, and `repair` books them before Calico hands them out again."""
 
 import ipaddress
+import re
 
 import pytest
 
@@ -154,7 +155,10 @@ def test_a_loss_of_all_ipam_data_is_mended_and_no_block_goes_to_a_borrower(
     truth.settles(cluster)
     assert controller.released() == {}
     if calico.program("calicoctl"):
-        assert "found 0 problems" in calico.calicoctl(cluster, "ipam", "check")
+        # It does not know IPv6 VXLAN tunnels, and takes their addresses for leaks.
+        said = calico.calicoctl(cluster, "ipam", "check", "--show-problem-ips")
+        assert set(re.findall(r"(\S+) leaked;", said)) == {ipv6 for _, ipv6 in tunnels}
+        assert "found 3 problems" in said
 
 
 @calico.needs("calicoctl")
