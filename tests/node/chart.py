@@ -15,7 +15,8 @@ from tests.node.images import IPAMGC
 
 # Longer than any ADD here, which is what the 3-minute floor ensures in a real cluster.
 GRACE = 8
-LEASE_RENEWAL = 10
+# After the grace, it waits this long to see the node's Lease renewed twice.
+HEARING = 23
 ENFORCING = {
     "dryRun": False,
     "leakGracePeriod": f"{GRACE}s",
@@ -127,7 +128,7 @@ class Chart:
 
     def outlasts_grace(self):
         """Returns once whatever it wanted to free, it would have freed."""
-        time.sleep(max(GRACE, LEASE_RENEWAL) + 3)
+        time.sleep(GRACE + HEARING)
         passes = self.metric("ipamgc_sync_passes_total")
         eventually(
             lambda: self.metric("ipamgc_sync_passes_total") >= passes + 2, "passes", interval=1

@@ -1,5 +1,7 @@
 """Nothing is freed on a node that has not been heard from, until it is back or declared dead."""
 
+import time
+
 from tests.lab.processes import eventually
 from tests.node import traffic, truth
 from tests.node.commands import advice, check, cli, findings, paste
@@ -24,6 +26,25 @@ def is_held(cluster, addresses):
     report = check(cluster)
     assert findings(report, "held-address") == dict.fromkeys(addresses, "node-unreachable")
     assert (findings(report, "leaked-address"), report["summary"]["leaked"]) == ({}, 0)
+
+
+def heal(cluster, node, neighbour, old):
+    """Felix must have cut the old container off before its address is freed."""
+
+    def renewal():
+        return cluster.api.get("Lease", f"kube-node-lease/{node.name}")["spec"]["renewTime"]
+
+    last, began, heard = renewal(), time.monotonic(), None
+    node.reconnect()
+    while True:
+        booked, passed = truth.booked(cluster.api), time.monotonic() - began
+        heard = heard or (renewal() != last and passed)
+        if traffic.answers([neighbour], old.addresses) == {traffic.NOBODY}:
+            break
+        assert booked.keys() >= set(old.addresses), "it was freed while it still answered"
+        assert passed < 180, "it still answers"
+        time.sleep(0.3)
+    print(f"After the heal: Lease renewed at {heard} s, container cut off at {passed} s")
 
 
 def test_behind_a_partition_traffic_stays_whole_and_healing_frees_everything(
@@ -74,7 +95,7 @@ def test_behind_a_partition_traffic_stays_whole_and_healing_frees_everything(
 
     # The waiting pod could take the namesake's address, which is not what is on trial.
     pods.delete(waiting)
-    node.reconnect()
+    heal(cluster, node, witnesses[1], old)
     eventually(lambda: not {old, web} & set(cluster.sandboxes()), "the old containers to end", 180)
     pods.running(namesake)
     traffic.answered_by("default/web-0@node3", witnesses, web.addresses, timeout=120)
