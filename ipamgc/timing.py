@@ -4,6 +4,7 @@ import asyncio
 import random
 import time
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 from typing import TypeVar
 
 from ipamgc.errors import RequestError
@@ -102,3 +103,13 @@ async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[object]]) -
     await asyncio.gather(*(worker() for _ in wanted[:CONCURRENCY]))
     if failures:
         raise failures[0]
+
+
+async def wait_and_clear(event: asyncio.Event, seconds: float) -> bool:
+    """Whether it was set in time."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    was_set = event.is_set()
+    event.clear()
+    return was_set

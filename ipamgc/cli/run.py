@@ -133,12 +133,10 @@ def run(target: Target, log_level: str, log_format: str, **options: Any) -> None
         raise click.UsageError("Give --managed-config or --initial-config, not both.")
 
     footprint.leave_out_rich()
-    import structlog
-
     from ipamgc.telemetry import logs
 
     logs.configure(log_level, log_format)
-    with plain_errors(structlog.get_logger().error):
+    with plain_errors(logs.log.error):
         from ipamgc.operator import main
         from ipamgc.operator.controller import Options
 

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
-import structlog
 
 from ipamgc import config
 from ipamgc.cli.advice import Advisor, Cure
@@ -33,12 +32,10 @@ from ipamgc.dumps.reports import Suspects, read_suspects
 from ipamgc.engine.journal import decision_id
 from ipamgc.errors import RequestError, SetupError
 from ipamgc.kube.client import Client, read_config
-from ipamgc.kube.resources import CONFIGS, EVENTS, Resource
+from ipamgc.kube.resources import CONFIGS, EVENTS, Resource, event_about
 from ipamgc.kube.target import Target
 from ipamgc.telemetry import logs
-from ipamgc.telemetry.events import event_about
-
-log = structlog.get_logger()
+from ipamgc.telemetry.logs import log
 
 _SHOWN = 10
 _WHO_AM_I = Resource("authentication.k8s.io", "v1", "selfsubjectreviews", "SelfSubjectReview")

@@ -9,8 +9,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 
-import structlog
-
 from ipamgc.cache.fresh import FreshView
 from ipamgc.core import edits
 from ipamgc.core.addresses import Span, span_of_name
@@ -24,9 +22,8 @@ from ipamgc.datastore.protocol import Stored
 from ipamgc.engine import collect
 from ipamgc.engine.writer import Action, Writer
 from ipamgc.errors import RequestError
+from ipamgc.telemetry.logs import log
 from ipamgc.timing import for_each, wall_clock
-
-log = structlog.get_logger()
 
 # Up to this many addresses of a block are booked in Calico's own order, handles first.
 _FEW = 4

@@ -5,8 +5,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 
-import structlog
-
 from ipamgc.cache.fresh import FreshView
 from ipamgc.core import edits, garbage
 from ipamgc.core.addresses import block_name, parse_cidr
@@ -19,6 +17,7 @@ from ipamgc.core.verdicts import SANDBOX_LOST, Judge
 from ipamgc.datastore.protocol import Stored
 from ipamgc.engine.writer import Action, Writer
 from ipamgc.errors import ConflictError, RequestError
+from ipamgc.telemetry.logs import log
 from ipamgc.timing import for_each, wall_clock
 
 
@@ -103,8 +102,6 @@ class DeleteBlock(Action):
             with suppress(ConflictError):  # The CNI is claiming the block anew.
                 await writer.delete(marked, decisive=False)
 
-
-log = structlog.get_logger()
 
 _TRIES = 5
 

@@ -6,8 +6,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-import structlog
-
 from ipamgc.cache.changes import Observer
 from ipamgc.cache.mirror import Following, Mirror
 from ipamgc.core.ledger import Area, Entry
@@ -23,6 +21,7 @@ from ipamgc.engine.schedule import Schedule, Settings
 from ipamgc.engine.state import PassResult, State, sum_up
 from ipamgc.engine.survey import Surveyor
 from ipamgc.errors import ApiError
+from ipamgc.telemetry.logs import log
 from ipamgc.telemetry.metrics import SyncMetrics
 from ipamgc.timing import TimeSlice, monotonic
 
@@ -64,8 +63,6 @@ class Trigger:
             break
         self._pending, self._last_pass = False, monotonic()
 
-
-log = structlog.get_logger()
 
 # A long clean-up is cut into passes, so that metrics and status stay current meanwhile.
 _WRITING_SECONDS = 30

@@ -5,17 +5,14 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-import structlog
-
 from ipamgc.core.addresses import Address
 from ipamgc.core.catalogue import REPAIRABLE, Kind, Remedy
 from ipamgc.core.edits import Spec
 from ipamgc.core.findings import NO_POOL, Finding
 from ipamgc.core.model import ObjectKind
 from ipamgc.errors import ConflictError, GoneError
+from ipamgc.telemetry.logs import log
 from ipamgc.timing import monotonic
-
-log = structlog.get_logger()
 
 _MEMORY_SECONDS = 3600
 _MOST_REMEMBERED = 10_000

@@ -7,14 +7,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import groupby
 
-import structlog
-
 from ipamgc.core.findings import Finding
 from ipamgc.engine.executor import Executor, Handled, Unit, UnitKey, unit_key
 from ipamgc.errors import ConflictError, GateShutError, RequestError
+from ipamgc.telemetry.logs import log
 from ipamgc.timing import Backoff, monotonic
-
-log = structlog.get_logger()
 
 WORKERS = 4
 # This many failures in a row look like the API server's trouble, not one object's.

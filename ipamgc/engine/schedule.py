@@ -5,8 +5,6 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Protocol
 
-import structlog
-
 from ipamgc.cache.mirror import Mirror
 from ipamgc.config import Spec
 from ipamgc.core.addresses import block_name
@@ -19,9 +17,8 @@ from ipamgc.core.verdicts import Judge
 from ipamgc.datastore.protocol import Datastore
 from ipamgc.engine.heartbeats import Heartbeats
 from ipamgc.engine.survey import Surveyor
+from ipamgc.telemetry.logs import log
 from ipamgc.timing import TimeSlice, monotonic, wall_clock
-
-log = structlog.get_logger()
 
 
 class Settings(Protocol):

@@ -5,8 +5,6 @@ from collections import Counter
 from collections.abc import Container, Iterable
 from dataclasses import replace
 
-import structlog
-
 from ipamgc.cache import usability
 from ipamgc.cache.cache import Cache, missing_blocks
 from ipamgc.cache.changes import Dirty
@@ -22,9 +20,8 @@ from ipamgc.core.verdicts import Judge
 from ipamgc.datastore.protocol import Datastore
 from ipamgc.engine.outlook import Outlook
 from ipamgc.errors import RequestError
+from ipamgc.telemetry.logs import log
 from ipamgc.timing import TimeSlice, for_each, monotonic, retry
-
-log = structlog.get_logger()
 
 # Orphans tend to name the same few blocks, which are then decoded once.
 _BLOCKS_HELD = 16

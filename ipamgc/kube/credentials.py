@@ -8,7 +8,6 @@ from pathlib import Path
 from urllib.parse import quote
 
 import msgspec
-import structlog
 from kubernetes_asyncio.client.configuration import Configuration
 from kubernetes_asyncio.config import load_incluster_config, load_kube_config_from_dict
 from multidict import CIMultiDict
@@ -18,8 +17,7 @@ from ipamgc.errors import SetupError
 from ipamgc.kube import exec_plugin, kubeconfig, oidc, transport
 from ipamgc.kube.kubeconfig import Choice, Cluster, User
 from ipamgc.kube.target import Target
-
-log = structlog.get_logger()
+from ipamgc.telemetry.logs import log
 
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 # The kubelet replaces a projected token with at least two minutes of its life left.

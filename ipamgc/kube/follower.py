@@ -7,12 +7,9 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from typing import NoReturn
 
-import structlog
-
 from ipamgc.errors import RequestError
+from ipamgc.telemetry.logs import log
 from ipamgc.timing import Backoff, monotonic
-
-log = structlog.get_logger()
 
 _NOT_LISTED = "not listed yet"
 _STEADY_SECONDS = 10

@@ -7,14 +7,11 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import NoReturn
 
-import structlog
-
 from ipamgc.errors import ApiError
 from ipamgc.kube.client import Body, Client
 from ipamgc.kube.resources import LEASES
+from ipamgc.telemetry.logs import log
 from ipamgc.timing import Backoff, monotonic
-
-log = structlog.get_logger()
 
 
 class Lease:

@@ -11,15 +11,12 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
-import structlog
-
 from ipamgc.errors import ApiError, RequestError
 from ipamgc.kube.client import Client
 from ipamgc.kube.resources import Resource
 from ipamgc.kube.wire import JsonListStream, Page, ProtobufListStream, Raw, read_page
+from ipamgc.telemetry.logs import log
 from ipamgc.timing import Backoff, TimeSlice
-
-log = structlog.get_logger()
 
 R = TypeVar("R")
 R_contra = TypeVar("R_contra", contravariant=True)

@@ -1,10 +1,15 @@
-"""API resources and their URLs."""
+"""API resources, their URLs, and the body of an Event."""
 
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from ipamgc import config
+from ipamgc.core.times import format_rfc3339
 from ipamgc.errors import ApiError
+from ipamgc.telemetry.logs import printable
+from ipamgc.timing import wall_clock
+
+LONGEST_MESSAGE = 1024
 
 
 class Resource(NamedTuple):
@@ -57,3 +62,21 @@ LEASES = Resource("coordination.k8s.io", "v1", "leases", "Lease", namespaced=Tru
 ACCESS_REVIEWS = Resource(
     "authorization.k8s.io", "v1", "selfsubjectaccessreviews", "SelfSubjectAccessReview"
 )
+
+
+def event_about(
+    subject: dict[str, Any], level: str, reason: str, message: str, component: str
+) -> dict[str, Any]:
+    now = format_rfc3339(wall_clock())
+    return {
+        "metadata": {"generateName": "ipamgc-"},
+        "involvedObject": subject,
+        "type": level,
+        "reason": reason,
+        "message": printable(message)[:LONGEST_MESSAGE],
+        "source": {"component": component},
+        "reportingComponent": component,
+        "firstTimestamp": now,
+        "lastTimestamp": now,
+        "count": 1,
+    }

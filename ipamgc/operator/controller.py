@@ -4,12 +4,10 @@ import asyncio
 import secrets
 import socket
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
-
-import structlog
 
 from ipamgc.config import Spec
 from ipamgc.core.findings import Finding
@@ -27,11 +25,11 @@ from ipamgc.operator.kopf_thread import KopfThread
 from ipamgc.operator.listener import Address
 from ipamgc.operator.live_config import LEASE_NAME, LiveConfig
 from ipamgc.operator.status import Decisions, StatusWriter
-from ipamgc.operator.tasks import News, Tasks, wait_and_clear
 from ipamgc.telemetry import logs
+from ipamgc.telemetry.logs import log
 from ipamgc.telemetry.metrics import SyncMetrics
 from ipamgc.telemetry.profiles import trace_heap_from_now_on
-from ipamgc.timing import Backoff, monotonic
+from ipamgc.timing import Backoff, monotonic, wait_and_clear
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,16 +48,58 @@ class Options:
     trace_heap: bool
 
 
-log = structlog.get_logger()
-
 _TICK_SECONDS = 2
 _LOCKED_SECONDS = 5
 _REDISCOVER_SECONDS = 300
-
-
 # With half a second for kopf and two for the Lease, this keeps a shutdown under ten.
 _FINISH_SECONDS = 6
 _STUCK_PASS_SECONDS = 900
+
+
+class Tasks:
+    """None of them may end before the process does."""
+
+    def __init__(self, on_death: Callable[[], None]) -> None:
+        self._on_death = on_death
+        self._running: list[asyncio.Task[Any]] = []
+        self._stopping = False
+        self._dead: list[str] = []
+
+    @property
+    def problem(self) -> str:
+        return f"dead task: {', '.join(self._dead)}" if self._dead else ""
+
+    def spawn(self, name: str, work: Coroutine[Any, Any, Any]) -> None:
+        self._running.append(task := asyncio.create_task(work, name=name))
+        task.add_done_callback(self._ended)
+
+    async def stop(self) -> None:
+        self._stopping = True
+        for task in self._running:
+            task.cancel()
+        await asyncio.gather(*self._running, return_exceptions=True)
+
+    def _ended(self, task: asyncio.Task[Any]) -> None:
+        if not (task.cancelled() and self._stopping):
+            self._dead.append(task.get_name())
+            error = None if task.cancelled() else task.exception()
+            log.critical("a task died; failing /healthz", task=task.get_name(), exc_info=error)
+            self._on_death()
+
+
+class News:
+    """Tells every listener that something may have changed. News that wait merge into one."""
+
+    def __init__(self) -> None:
+        self._listeners: list[asyncio.Event] = []
+
+    def listen(self) -> asyncio.Event:
+        self._listeners.append(event := asyncio.Event())
+        return event
+
+    def tell(self) -> None:
+        for event in self._listeners:
+            event.set()
 
 
 class Controller:

@@ -7,20 +7,16 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, NoReturn
 
-import structlog
-
 from ipamgc.core.findings import Finding
 from ipamgc.engine.state import State
 from ipamgc.errors import ApiError
 from ipamgc.kube.client import Body, Client
-from ipamgc.kube.resources import EVENTS, PODS
+from ipamgc.kube.resources import EVENTS, LONGEST_MESSAGE, PODS, event_about
 from ipamgc.operator.conditions import conditions
 from ipamgc.operator.kopf_thread import ConfigEvent
 from ipamgc.operator.status import Decisions
-from ipamgc.operator.tasks import wait_and_clear
-from ipamgc.telemetry.events import LONGEST_MESSAGE, event_about
-from ipamgc.telemetry.logs import printable
-from ipamgc.timing import Backoff, monotonic
+from ipamgc.telemetry.logs import log, printable
+from ipamgc.timing import Backoff, monotonic, wait_and_clear
 
 # Between two Events of one reason.
 _GAP_SECONDS = 30
@@ -91,8 +87,6 @@ class ConfigEvents:
             if reason in self._warned or post("Warning", reason, message)
         }
 
-
-log = structlog.get_logger()
 
 GAP_SECONDS = 1
 # Kubernetes keeps an Event for an hour.

@@ -14,15 +14,13 @@ from contextvars import Context, copy_context
 from typing import Any, NamedTuple, cast
 
 import kopf
-import structlog
 
 from ipamgc import config
 from ipamgc.kube.client import Body, Client
 from ipamgc.kube.reflector import STALL_SECONDS, WATCH_SECONDS
 from ipamgc.kube.target import Target
+from ipamgc.telemetry.logs import log
 from ipamgc.timing import Backoff, monotonic
-
-log = structlog.get_logger()
 
 _CALM_SECONDS = 60
 _STOP_SECONDS = 0.5

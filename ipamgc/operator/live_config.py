@@ -7,14 +7,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-import structlog
-
 from ipamgc import config
 from ipamgc.errors import ApiError
 from ipamgc.kube.client import Body, Client
 from ipamgc.kube.resources import CONFIGS, LEASES, Resource
-from ipamgc.operator.tasks import wait_and_clear
-from ipamgc.timing import Backoff, monotonic
+from ipamgc.telemetry.logs import log
+from ipamgc.timing import Backoff, monotonic, wait_and_clear
 
 LEASE_NAME = "ipamgc"
 CONFIG_MAPS = Resource("", "v1", "configmaps", "ConfigMap", namespaced=True)
@@ -95,8 +93,6 @@ def differences(wanted: dict[str, Any], live: dict[str, Any], path: str = "") ->
         elif value != live[name]:
             yield f"{path}{name} is {json.dumps(live[name])}, not {json.dumps(value)}"
 
-
-log = structlog.get_logger()
 
 _MISSING = f"There is no {config.KIND} named {config.NAME}"
 # The watch on the configuration is kopf's, which can miss a deletion.

@@ -6,8 +6,6 @@ import signal
 from contextlib import AsyncExitStack
 from typing import Any
 
-import structlog
-
 from ipamgc import __version__, config, footprint
 from ipamgc.datastore.connect import open_datastore
 from ipamgc.datastore.protocol import Datastore
@@ -15,13 +13,16 @@ from ipamgc.errors import RequestError, SetupError
 from ipamgc.kube.client import Client
 from ipamgc.kube.resources import ACCESS_REVIEWS, CONFIGS, LEASES, Resource
 from ipamgc.operator.controller import Controller, Options
-from ipamgc.operator.debug import debug_routes, log_memory_near_limit
-from ipamgc.operator.endpoints import memory_parts, public_routes
+from ipamgc.operator.endpoints import (
+    debug_routes,
+    log_memory_near_limit,
+    memory_parts,
+    public_routes,
+)
 from ipamgc.operator.listener import serve
 from ipamgc.operator.live_config import LEASE_NAME
+from ipamgc.telemetry.logs import log
 from ipamgc.timing import Backoff, for_each
-
-log = structlog.get_logger()
 
 # A refusal that lasts this many tries is no passing fault.
 _REFUSALS = 4

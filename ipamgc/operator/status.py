@@ -6,8 +6,6 @@ from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Generic, NoReturn, TypeVar
 
-import structlog
-
 from ipamgc import config
 from ipamgc.config_status import (
     HEARTBEAT_SECONDS,
@@ -30,8 +28,8 @@ from ipamgc.errors import ApiError
 from ipamgc.kube.client import Body, Client
 from ipamgc.kube.resources import CONFIGS
 from ipamgc.operator.conditions import conditions
-from ipamgc.operator.tasks import wait_and_clear
-from ipamgc.timing import Backoff, monotonic, wall_clock
+from ipamgc.telemetry.logs import log
+from ipamgc.timing import Backoff, monotonic, wait_and_clear, wall_clock
 
 T = TypeVar("T")
 
@@ -97,8 +95,6 @@ class Decisions:
         elif finding.kind is Kind.LEAKED_ADDRESS:
             self.releases.add(Release(**entry))
 
-
-log = structlog.get_logger()
 
 _SHORTEST_GAP_SECONDS = 1
 _LOOK_SECONDS = 1

@@ -11,6 +11,8 @@ from ipamgc.core.addresses import format_address
 from ipamgc.core.model import Allocation, Block
 from ipamgc.core.times import NANOSECONDS, format_rfc3339, parse_allocation_time
 
+log = structlog.get_logger()
+
 
 def printable(text: str) -> str:
     """Text from the cluster, made harmless to a terminal."""
@@ -52,12 +54,7 @@ def configure(level: str, log_format: str, stream: TextIO | None = None) -> None
     # It logs what it then raises, and we report that once.
     logging.getLogger("kubernetes_asyncio").setLevel(logging.CRITICAL)
     logging.captureWarnings(True)
-    sys.unraisablehook = lambda ignored: structlog.get_logger().debug(
-        "exception ignored", error=repr(ignored.exc_value)
-    )
-
-
-log = structlog.get_logger()
+    sys.unraisablehook = lambda lost: log.debug("exception ignored", error=repr(lost.exc_value))
 
 
 def block_changed(old: Block | None, new: Block | None) -> None:

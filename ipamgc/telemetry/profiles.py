@@ -15,9 +15,8 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-import structlog
-
 from ipamgc.protobuf import declare
+from ipamgc.telemetry.logs import log
 from ipamgc.telemetry.memstats import Parts, is_near_limit
 
 _PB = declare(
@@ -97,8 +96,6 @@ class Profile:
             ]
         return "\n".join(lines) + "\n"
 
-
-log = structlog.get_logger()
 
 _SAMPLE_SECONDS = 0.01
 _DEEPEST_STACK = 64

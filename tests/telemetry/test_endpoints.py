@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from structlog.testing import capture_logs
 
-from ipamgc.operator import debug
+from ipamgc.operator import endpoints
 from ipamgc.telemetry import memstats
 from tests.lab import proxy as faults
 from tests.lab import world
@@ -183,12 +183,12 @@ def test_freed_memory_is_held_by_the_allocator_and_unknown_memory_is_unexplained
 
 
 async def test_the_breakdown_is_logged_once_near_the_limit(monkeypatch):
-    monkeypatch.setattr(debug, "_LIMIT_CHECK_SECONDS", 0)
+    monkeypatch.setattr(endpoints, "_LIMIT_CHECK_SECONDS", 0)
     limits = [0, 2 * memstats.resident_bytes()[0], memstats.resident_bytes()[0]]
     monkeypatch.setattr(memstats, "memory_limit", lambda: limits[0])
     with capture_logs() as lines:
         watch = asyncio.create_task(
-            debug.log_memory_near_limit(lambda: memstats.breakdown({"pods": 5}, 0))
+            endpoints.log_memory_near_limit(lambda: memstats.breakdown({"pods": 5}, 0))
         )
         while len(limits) > 1:
             await asyncio.sleep(0.01)

@@ -6,18 +6,9 @@ from typing import Generic, TypeVar
 
 from msgspec import Struct, field
 
+from ipamgc.core import model
 from ipamgc.core.addresses import parse_cidr, parse_go_network
-from ipamgc.core.model import (
-    Affinity,
-    Allocation,
-    Block,
-    ClusterInfo,
-    Handle,
-    IpamConfig,
-    Owner,
-    Pool,
-    Reservation,
-)
+from ipamgc.core.model import Owner
 from ipamgc.core.times import parse_rfc3339
 from ipamgc.datastore.decoders.metadata import Condition
 
@@ -103,15 +94,15 @@ class InfoSpec(Struct, gc=False, rename="camel"):
     clusterGUID: str | None = None
 
 
-def handle(found: Object[HandleSpec]) -> Handle:
+def handle(found: Object[HandleSpec]) -> model.Handle:
     meta, spec = found.metadata, found.spec
-    return Handle(meta.name, "", tuple(spec.block or ()), bool(spec.deleted), meta.version)
+    return model.Handle(meta.name, "", tuple(spec.block or ()), bool(spec.deleted), meta.version)
 
 
-def affinity(found: Object[AffinitySpec]) -> Affinity:
+def affinity(found: Object[AffinitySpec]) -> model.Affinity:
     spec = found.spec
     parse_cidr(spec.cidr)
-    return Affinity(
+    return model.Affinity(
         name=found.metadata.name,
         node=intern(spec.node),
         cidr=intern(spec.cidr),
@@ -122,14 +113,14 @@ def affinity(found: Object[AffinitySpec]) -> Affinity:
     )
 
 
-def pool(found: PoolObject) -> Pool:
+def pool(found: PoolObject) -> model.Pool:
     spec, conditions = found.spec, (found.status and found.status.conditions) or ()
     span = parse_cidr(spec.cidr, strict=False)
     bits = 32 if span.family == 4 else 128
     prefix = spec.block_size or bits - 6
     if not 0 < prefix <= bits:
         raise ValueError(f"blockSize {prefix} does not fit {spec.cidr}")
-    return Pool(
+    return model.Pool(
         name=found.metadata.name,
         cidr=spec.cidr,
         span=span,
@@ -140,7 +131,7 @@ def pool(found: PoolObject) -> Pool:
             c.type == "Allocatable" and c.status in ("False", False) for c in conditions
         ),
         block_size=prefix,
-        allowed_uses=tuple(spec.allowed_uses or Pool("").allowed_uses),
+        allowed_uses=tuple(spec.allowed_uses or model.Pool("").allowed_uses),
         manual=(spec.assignment_mode or "Automatic") != "Automatic",
         node_selector=spec.node_selector or "",
         namespace_selector=spec.namespace_selector or "",
@@ -155,30 +146,30 @@ def _tunnel_type(spec: PoolSpec, family: int) -> str:
     return "ipipTunnelAddress" * (family == 4 and spec.ipip_mode in ("Always", "CrossSubnet"))
 
 
-def reservation(found: Object[ReservationSpec]) -> Reservation:
+def reservation(found: Object[ReservationSpec]) -> model.Reservation:
     spans = {e: parse_go_network(e.strip()) for e in found.spec.reservedCIDRs or () if e.strip()}
-    return Reservation(
+    return model.Reservation(
         name=found.metadata.name,
         spans=tuple(filter(None, spans.values())),
         invalid_entry=next((entry for entry, span in spans.items() if not span), ""),
     )
 
 
-def config(found: Object[ConfigSpec]) -> IpamConfig:
+def config(found: Object[ConfigSpec]) -> model.IpamConfig:
     spec = found.spec
-    return IpamConfig(
+    return model.IpamConfig(
         name=found.metadata.name,
         strict_affinity=spec.strict_affinity,
         auto_allocate_blocks=spec.auto_allocate_blocks,
-        block_limit=spec.max_blocks_per_host or IpamConfig("").block_limit,
+        block_limit=spec.max_blocks_per_host or model.IpamConfig("").block_limit,
         cooldown_seconds=spec.ip_cooldown_seconds or 0,
         max_blocks_per_host=spec.max_blocks_per_host or 0,
     )
 
 
-def info(found: Object[InfoSpec]) -> ClusterInfo:
+def info(found: Object[InfoSpec]) -> model.ClusterInfo:
     spec = found.spec
-    return ClusterInfo(
+    return model.ClusterInfo(
         name=found.metadata.name,
         locked=spec.datastore_ready is False,
         kubernetes_datastore=not spec.cluster_type or "kdd" in spec.cluster_type.split(","),
@@ -234,7 +225,9 @@ def _vm_in_handle(handle: str) -> str:
     return "/".join(readings[0]) if len(readings) == 1 else ""
 
 
-def _allocation(ordinal: int, attribute: _Attribute, sequence: int, *, exact: bool) -> Allocation:
+def _allocation(
+    ordinal: int, attribute: _Attribute, sequence: int, *, exact: bool
+) -> model.Allocation:
     handle, named = _handle_id(attribute), attribute.secondary or {}
     alternate = attribute.alternateOwnerAttrs
     namespace, name = named.get("namespace"), named.get("pod")
@@ -261,7 +254,7 @@ def _allocation(ordinal: int, attribute: _Attribute, sequence: int, *, exact: bo
     timestamp = named.get("timestamp", "")
     # Kubernetes names are in lower case.
     stored_as = "" if exact or lowered == handle else lowered
-    return Allocation(
+    return model.Allocation(
         ordinal,
         owner,
         handle,
@@ -293,7 +286,7 @@ def _malformation(spec: BlockSpec) -> str:
     return ""
 
 
-def block(found: Object[BlockSpec]) -> Block:
+def block(found: Object[BlockSpec]) -> model.Block:
     spec = found.spec
     attributes, stamps = spec.attributes or [], spec.sequence_number_for_allocation or {}
     problem = _malformation(spec)
@@ -308,7 +301,7 @@ def block(found: Object[BlockSpec]) -> Block:
         for ordinal, index in enumerate(spec.allocations or ())
         if index is not None
     ]
-    return Block(
+    return model.Block(
         name=found.metadata.name,
         cidr=spec.cidr,
         affinity=spec.affinity or "",

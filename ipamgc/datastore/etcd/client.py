@@ -17,14 +17,7 @@ from h2.exceptions import H2Error
 from yarl import URL
 
 from ipamgc.datastore.etcd.options import EtcdOptions
-from ipamgc.datastore.etcd.wire import (
-    COMPARE_MOD_REVISION,
-    MESSAGES,
-    Entry,
-    EtcdError,
-    Fault,
-    Range,
-)
+from ipamgc.datastore.etcd.wire import BY_MOD_REVISION, MESSAGES, Entry, EtcdError, Fault, Range
 from ipamgc.datastore.protocol import BeforeSend
 from ipamgc.errors import ConflictError, GoneError, SetupError
 from ipamgc.kube.client import REQUEST_TIMEOUT_SECONDS
@@ -196,7 +189,7 @@ class EtcdClient:
         """Put or delete, if the key is still at the revision `read`, which is 0 for absent."""
         target = {"key": key.encode()}
         request = {
-            "compare": {**target, "target": COMPARE_MOD_REVISION, "mod_revision": read},
+            "compare": {**target, "target": BY_MOD_REVISION, "mod_revision": read},
             "success": {"delete": target} if value is None else {"put": {**target, "value": value}},
             "failure": {"range": {**target, "count_only": True}},
         }

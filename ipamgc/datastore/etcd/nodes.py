@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
-import structlog
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -19,6 +18,7 @@ from ipamgc.datastore.decoders.nodes import (
 from ipamgc.datastore.etcd import keys
 from ipamgc.datastore.etcd.wire import Entry, EtcdError, Fault
 from ipamgc.kube.lists import Sink
+from ipamgc.telemetry.logs import log
 
 # Where a Calico Node's spec has what the Kubernetes datastore keeps in each annotation.
 _FIELDS = {
@@ -127,8 +127,6 @@ class Hosts:
         for listener in self.listeners:
             listener(name, before, self.node_of(name))
 
-
-log = structlog.get_logger()
 
 OUTSIDE = "its Calico Node refers to no Kubernetes Node"
 ABSENT = "its Calico Node refers to a Node that was deleted, or is another cluster's"

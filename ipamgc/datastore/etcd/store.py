@@ -17,8 +17,7 @@ from ipamgc.datastore.api_objects import WORKLOADS, ApiObjects
 from ipamgc.datastore.decoders.codecs import CODECS, POD_WITHOUT_ENDPOINT
 from ipamgc.datastore.etcd import keys, nodes, objects, pods
 from ipamgc.datastore.etcd.client import EtcdClient
-from ipamgc.datastore.etcd.feeds import HostSource, JoinedFeed
-from ipamgc.datastore.etcd.follower import RangeFollower, list_all, pages
+from ipamgc.datastore.etcd.follower import HostSource, JoinedFeed, RangeFollower, list_all, pages
 from ipamgc.datastore.etcd.options import EtcdOptions
 from ipamgc.datastore.etcd.wire import Entry
 from ipamgc.datastore.protocol import BeforeSend, Feed, Stored

@@ -51,7 +51,7 @@ MESSAGES = declare(
     StatusRequest={},
     StatusReply={**_HEADER, "version": (2, "string")},
 )
-COMPARE_MOD_REVISION = 2
+BY_MOD_REVISION = 2
 NEWEST_FIRST = {"sort_target": 3, "sort_order": 2}
 
 
