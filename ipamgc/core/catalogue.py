@@ -148,7 +148,7 @@ _REASONS[Kind.POD_STUCK, Traits(Rule.SYMPTOMS, headline=("pod-stuck", "Stuck out
 }
 _REASONS[Kind.CANNOT_ALLOCATE, Traits(Rule.SYMPTOMS)] = {
     "plugin-refuses": "By what the API shows, IPAM would serve these. If the Events go on, look at "
-    "the pools and the node's name in the CNI's configuration.",
+    "the pools and the node's name in the CNI's configuration."
 }
 _SERVICE_PENDING = Traits(Rule.SYMPTOMS, headline=("other", "No LoadBalancer address"))
 _REASONS[Kind.SERVICE_PENDING, _SERVICE_PENDING] = {
@@ -193,7 +193,7 @@ _REASONS[Kind.HELD_ADDRESS, Traits(Rule.ADDRESSES)] = {
     "and then to give it the out-of-service taint."
 }
 _REASONS[Kind.NODE_MISMATCH, _REBOOK] = {
-    "booked-to-other-node": "Traffic may go to the wrong node, and Calico's collector frees these.",
+    "booked-to-other-node": "Traffic may go to the wrong node, and Calico's collector frees these."
 }
 _REASONS[Kind.OWNER_MISMATCH, _REBOOK] = {
     "booked-to-other-pod": "They are in use, but are freed when the pod that IPAM names goes.",
@@ -254,7 +254,7 @@ _REASONS[Kind.STALE_AFFINITY, _AFFINITY] = {
     **_TOMBSTONE,
 }
 _REASONS[Kind.STALE_AFFINITY, _AFFINITY._replace(remedy=Remedy.CONFIRM)] = {
-    "left-marked": "Their blocks stayed after a failed delete, and their nodes may not route them.",
+    "left-marked": "Their blocks stayed after a failed delete, and their nodes may not route them."
 }
 _REASONS[Kind.STALE_AFFINITY, _AFFINITY._replace(remedy=Remedy.CONFIRM, wait=Wait.REPAIR)] = {
     "left-pending": "Their nodes began to claim these blocks, and did not finish."

@@ -40,10 +40,7 @@ _WARNINGS = {
 
 class ConfigEvents:
     def __init__(
-        self,
-        state: Callable[[], State],
-        decisions: Decisions,
-        post: Callable[[ConfigEvent], None],
+        self, state: Callable[[], State], decisions: Decisions, post: Callable[[ConfigEvent], None]
     ) -> None:
         self._state, self._decisions, self._post = state, decisions, post
         self._warned: set[str] = set()

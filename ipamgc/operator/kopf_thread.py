@@ -70,11 +70,7 @@ def _session(client: Client) -> Any:
 
 class KopfThread:
     def __init__(
-        self,
-        target: Target,
-        *,
-        identity: str,
-        on_config: Callable[[Body | None], None],
+        self, target: Target, *, identity: str, on_config: Callable[[Body | None], None]
     ) -> None:
         """`on_config` runs on the caller's loop, with what the watch saw. None is a deletion."""
         self._target, self._identity, self._on_config = target, identity, on_config
