@@ -66,7 +66,7 @@ class Trigger:
 
 # A long clean-up is cut into passes, so that metrics and status stay current meanwhile.
 _WRITING_SECONDS = 30
-_SIGNS_OF_USE = ("in-use", "handle-in-use", "unconfirmed")
+_SIGNS_OF_USE = ("in-use", "handle-in-use", "unconfirmed", "loss-unconfirmed")
 _GRANT = ": grant that permission (rbac.readOnly must be false), or turn dry-run on"
 
 
