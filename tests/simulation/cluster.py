@@ -4,6 +4,7 @@ import itertools
 from typing import NamedTuple
 
 from ipamgc.core.model import Heartbeat, ObjectKind
+from ipamgc.core.times import format_rfc3339
 from ipamgc.datastore.decoders.codecs import CODECS
 from ipamgc.errors import ConflictError, GoneError
 from ipamgc.timing import monotonic
@@ -14,6 +15,10 @@ from tests.simulation.loop import EPOCH
 IPAM = (ObjectKind.BLOCK, ObjectKind.HANDLE, ObjectKind.AFFINITY)
 LEASE_SECONDS = 40
 BLANK = {ANNOTATION + "podIP": "", ANNOTATION + "podIPs": ""}
+_FIELDS_OF = {
+    "kubelet": {"f:status": {"f:conditions": {'k:{"type":"PodReadyToStartContainers"}': {}}}},
+    "calico": {"f:metadata": {"f:annotations": {f"f:{ANNOTATION}containerID": {}}}},
+}
 
 
 class Item(NamedTuple):
@@ -110,4 +115,17 @@ class Cluster:
         return item and item.body
 
     def patch(self, kind, key, patch, subresource=""):
-        self.put(ObjectKind(plural(kind)), merged(self.get(kind, key), patch))
+        before = self.get(kind, key)
+        after = merged(before, patch)
+        if after != before:
+            if subresource:
+                _note_writer(after, "kubelet" if "status" in patch else "calico")
+            self.put(ObjectKind(plural(kind)), after)
+
+
+def _note_writer(pod, manager):
+    """In managedFields, by the API server's clock."""
+    entry = {"manager": manager, "subresource": "status", "fieldsV1": _FIELDS_OF[manager]}
+    others = [e for e in pod["metadata"].get("managedFields", ()) if e["manager"] != manager]
+    entries = [*others, entry | {"time": format_rfc3339(EPOCH + monotonic())}]
+    pod["metadata"] = {**pod["metadata"], "managedFields": entries}

@@ -49,17 +49,16 @@ def without(spec, ordinals):
 
 
 class Cni:
-    def __init__(self, node, cluster, cidrs, weather):
-        self._node, self._cluster, self._cidrs, self._weather = node, cluster, cidrs, weather
-        self._lock = asyncio.Lock()
+    def __init__(self, machine, cidrs):
+        self._machine, self._node, self._cluster = machine, machine.name, machine.cluster
+        self._cidrs, self._chance, self._lock = cidrs, machine.chance, asyncio.Lock()
 
     async def _do(self, request, *arguments):
-        weather = self._weather
         # Others may get in before any request, though not before every one: waiting costs time.
-        if (delay := weather.chance.random() - 0.6) > 0:
+        if (delay := self._chance.random() - 0.6) > 0:
             await asyncio.sleep(delay / 4)
-        if weather.happens(0.001):
-            raise CniError("killed")
+        if self._chance.happens("killed plugin") or not self._machine.connected:
+            raise CniError("killed, or cut off")
         return request(*arguments)
 
     async def _get(self, kind, name):
@@ -109,7 +108,7 @@ class Cni:
             elif (block := await self._own_block(affinity)) and block.spec["unallocated"]:
                 return block
         if free := [cidr for cidr in self._cidrs if world.name_of(cidr) not in items[BLOCK]]:
-            claim = world.affinity(self._weather.chance.choice(free), self._node, "pending")
+            claim = world.affinity(self._chance.choice(free), self._node, "pending")
             name = claim["metadata"]["name"]
             affinity = await self._do(self._cluster.create, AFFINITY, name, claim["spec"])
             return await self._own_block(affinity) or await self._block_with_room()
@@ -138,8 +137,8 @@ class Cni:
             ordinal, cidr = spec["unallocated"][0], spec["cidr"]
             world.book(spec, ordinal, {"handle_id": handle, "secondary": secondary})
             await self._despite_conflicts(self._count, handle, cidr, +1)
-            if self._weather.happens(0.002):
-                await asyncio.sleep(self._weather.chance.uniform(10, 40))
+            if self._chance.happens("pause before booking"):
+                await asyncio.sleep(self._chance.uniform(10, 40))
             try:
                 await self._do(self._cluster.replace, BLOCK, block, spec)
             except ConflictError:

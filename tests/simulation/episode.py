@@ -3,20 +3,20 @@
 import asyncio
 import ipaddress
 import itertools
-import math
-import random
 
 from ipamgc.config import parse_spec
 from ipamgc.core.model import ObjectKind
 from ipamgc.timing import monotonic
 from tests.lab.world import World
-from tests.simulation import troubles
+from tests.simulation import outages, troubles
 from tests.simulation.cluster import Cluster
 from tests.simulation.cni import all_bookings
 from tests.simulation.machine import NO_IPAM, Machine
 from tests.simulation.order import disorder
-from tests.simulation.processes import Controller, LeaseServer
-from tests.simulation.truth import Truth, owner_of
+from tests.simulation.processes import Command, Controller, LeaseServer
+from tests.simulation.store import NODE_LEASE
+from tests.simulation.truth import OLDEST_KNOWLEDGE, Truth, owner_of
+from tests.simulation.weather import Weather
 from tests.simulation.workload import NAMESPACES, Workload
 
 NODES = 4
@@ -26,19 +26,10 @@ ENFORCING = {"dryRun": False, "repair": {"enabled": True}}
 CALM_SECONDS = 4500
 
 
-class Weather:
-    def __init__(self, seed):
-        self.chance = random.Random(seed)
-        self.calm, self.outage_until = False, -math.inf
-
-    def happens(self, odds):
-        return not self.calm and self.chance.random() < odds
-
-
 class Episode:
-    def __init__(self, seed):
-        self.weather = Weather(seed)
-        self.chance = chance = self.weather.chance
+    def __init__(self, seed, climate):
+        self.climate, self.weather = climate, Weather(seed, climate)
+        self.chance = chance = self.weather.dice("faults")
         self.cluster, self.leases = Cluster(), LeaseServer()
         self.truth = Truth(self.cluster)
         # Small, so that freed addresses and blocks are soon handed out again, or run out.
@@ -55,24 +46,27 @@ class Episode:
             for name in (f"n{number}" for number in range(NODES))
         }
         self.workload = Workload(self.cluster, self.machines, cidrs, self.weather, self.truth)
-        self._pod_source = chance.choice(["watch"] * 4 + ["poll"])
-        self._replicas = chance.choice([1, 1, 2])
+        self._pod_source = chance.choice(climate.pod_sources)
+        self._replicas = chance.choice(climate.replicas)
         self.controllers, self.commands, self.numbers = {}, [], itertools.count(1)
-        self.restored_at = -math.inf
         self.configure()
 
     def configure(self, **fields):
-        raw = {**ENFORCING, "podSource": self._pod_source, **fields}
+        raw = {**ENFORCING, "podSource": self._pod_source, **self.climate.config, **fields}
         self.truth.configs.append((monotonic(), raw, parse_spec(raw)))
         self.truth.tell(f"the configuration is now {fields or 'the default'}")
 
     def meddle(self, process, kind, name):
         """Faults at the worst moment: just as ipamgc has looked."""
-        if kind is ObjectKind.BLOCK and name and self.weather.happens(0.1):
+        if kind is ObjectKind.BLOCK and name and process.chance.happens("ADD after a read"):
             block = self.cluster.read(kind, name)
             self.workload.start(node=block and block.record.host)
-        elif kind is ObjectKind.POD and not name and self.weather.happens(0.1):
+        elif (
+            kind is ObjectKind.POD and not name and process.chance.happens("squatter after a list")
+        ):
             self.squat_unseen(process)
+        elif kind is NODE_LEASE and process.chance.happens("squatter after a Lease"):
+            self.squat_unseen(process, node=name, namesakes=False)
 
     def leaks(self, node=None):
         """When each was abandoned, its address and its pod; the oldest first."""
@@ -84,14 +78,19 @@ class Episode:
             if node in (None, held["secondary"]["node"])
         )
 
-    def squat_unseen(self, *processes, node=None):
+    def squat_unseen(self, *processes, node=None, namesakes=True):
         """The pod watch stalls, and pods take the addresses that are about to be freed."""
         for process in processes:
             if feed := process.store.feeds.get(ObjectKind.POD):
                 feed.stall(self.chance.uniform(40, 65))
         # A deleted node's youngest leaks are the last to fall due.
         for _, ip, key in self.leaks(node)[-5:] if node else self.leaks()[:3]:
-            self.workload.squat(ip, self.chance.choice([key, None]))
+            self.workload.squat(ip, self.chance.choice([key, None]) if namesakes else None)
+
+    async def command(self, verb, **options):
+        self.commands.append(command := Command(f"{verb}-{next(self.numbers)}", self, **options))
+        await asyncio.wait([command.task])
+        self.commands.remove(command)
 
     async def _supervise(self, replica):
         while True:
@@ -118,12 +117,16 @@ class Episode:
             await machine.register()
         for replica in range(self._replicas):
             spawn(self._supervise(replica))
+        await asyncio.sleep(OLDEST_KNOWLEDGE)  # So that the first lists excuse nothing.
         making_trouble = spawn(troubles.make(self))
         await self.workload.run(lifecycles)
+        await asyncio.sleep(self.climate.tail)
         self.weather.calm = True
         if not to_the_end:
             return
         await making_trouble
+        if self.chance.random() < 0.5:
+            await outages.lose_for_good(self, self.machines["n0"])
         # As the runbook has a person do after a restore, and for an open breaker.
         self.configure(
             repair={"enabled": True, "trustStatus": True}, limits={"maxSuspectPodsPercent": 100}

@@ -10,6 +10,7 @@ from ipamgc.cli.manual_run import ManualRun
 from ipamgc.cli.plan import ReleasePlan, RepairPlan, Selection
 from ipamgc.cli.snapshot import judge_store, load_store
 from ipamgc.config import parse_spec
+from ipamgc.core.addresses import parse_address
 from ipamgc.core.model import ObjectKind
 from ipamgc.engine.engine import Engine
 from ipamgc.engine.journal import Journal
@@ -26,8 +27,6 @@ class Sent(NamedTuple):
     at: float
     may_lead: bool
     polls: bool
-    # A restore has lately set Pod objects back behind the back of their kubelets.
-    restored: bool
     # When each pod was last read; under None, all of them.
     pods_read: dict
 
@@ -55,25 +54,29 @@ class Process(Link):
 
     def __init__(self, name, episode):
         self.name, self.episode, self.weather = name, episode, episode.weather
+        self.chance = self.weather.dice(name)
         self.frozen, self.parked, self.clock_error = False, [], 0.0
         self.store, self._pods_read = MemoryStore(episode.cluster, self), {}
         context = contextvars.copy_context()
         context.run(PROCESS.set, self)
         self.task = episode.truth.spawn(self.run(), context)
 
+    def set_clock(self, error):
+        self.clock_error = error
+
     def kill(self):
         asyncio.get_running_loop().thaw(self)
         self.task.cancel()
 
     async def travel(self):
-        weather, chance = self.weather, self.weather.chance
-        slow = weather.happens(0.004)
+        chance = self.chance
+        slow = chance.happens("slow request")
         await asyncio.sleep(chance.uniform(1, 7) if slow else chance.random() * 0.03)
-        if monotonic() < weather.outage_until or weather.happens(0.004):
+        if monotonic() < self.weather.outage_until or chance.happens("failed request"):
             raise ApiError("no answer")
 
     def event_delay(self):
-        return self.weather.chance.random() * (3 if self.weather.happens(0.05) else 0.3)
+        return self.chance.random() * (3 if self.chance.happens("slow event") else 0.3)
 
     def saw(self, kind, name=None):
         if kind is ObjectKind.POD:
@@ -84,12 +87,11 @@ class Process(Link):
         return True
 
     def sending(self):
-        restored = monotonic() < self.episode.restored_at + 120
-        return Sent(monotonic(), self.may_lead(), self.polls, restored, dict(self._pods_read))
+        return Sent(monotonic(), self.may_lead(), self.polls, dict(self._pods_read))
 
     def written(self, sent, kind, old, new):
         self.episode.truth.check_write(self, sent, kind, old, new)
-        if self.weather.happens(0.01):
+        if self.chance.happens("crash after a write"):
             self.episode.truth.counts["crashes after a write"] += 1
             self.episode.truth.tell(f"{self.name} crashes after a write to {kind}")
             self.kill()
@@ -169,7 +171,15 @@ def _no_progress(what, count):
 
 
 class Command(Process):
-    """`release` or `repair`, with the user's yes some time after the plan."""
+    """`release` or `repair`, with the user's yes at once or some time after the plan."""
+
+    def __init__(self, name, episode, addresses=(), hidden_namespace=None):
+        self._selection = Selection(addresses=frozenset(map(parse_address, addresses)))
+        self._hidden_namespace = hidden_namespace
+        super().__init__(name, episode)
+
+    def hides(self, kind, name):
+        return kind is ObjectKind.POD and name.partition("/")[0] == self._hidden_namespace
 
     def specs_in_force(self, since):
         """The configuration binds a command only by `keep`."""
@@ -182,17 +192,23 @@ class Command(Process):
         ]
 
     async def run(self):
-        chance = self.weather.chance
+        chance, selection = self.chance, self._selection
         self._grace = chance.choice([0, 30, 30, 180])
         with suppress(RequestError, SetupError):
             snapshot = await load_store(self.store, _no_progress)
-            await judge_store(snapshot, self.store, _no_progress, lambda *_: True, to_write=True)
+            await judge_store(
+                snapshot,
+                self.store,
+                _no_progress,
+                lambda _, f: selection.includes(f),
+                to_write=True,
+            )
             snapshot.connection = Connection("", "", "")
             snapshot.config_body = await self.read_config()
             if self.name.startswith("repair"):
                 trust = chance.random() < 0.5
-                plan = RepairPlan(snapshot, Selection(), network_name="", trust_status=trust)
+                plan = RepairPlan(snapshot, selection, network_name="", trust_status=trust)
             else:
-                plan = ReleasePlan(snapshot, Selection(), grace=self._grace, ignore_breaker=False)
-            await asyncio.sleep(chance.uniform(0, 20))
+                plan = ReleasePlan(snapshot, selection, grace=self._grace, ignore_breaker=False)
+            await asyncio.sleep(chance.choice([0, 20]) * chance.random())
             await ManualRun(self.store, plan, self.read_config).run()

@@ -8,9 +8,11 @@ from contextlib import suppress
 from ipamgc.core.addresses import block_name
 from ipamgc.core.model import Installation, ObjectKind
 from ipamgc.datastore.protocol import Stored
-from ipamgc.errors import RequestError
+from ipamgc.errors import ApiError, RequestError
 from ipamgc.timing import monotonic
 from tests.simulation.cluster import BLANK, merged
+
+NODE_LEASE = "node leases"
 
 
 class Link:
@@ -21,6 +23,10 @@ class Link:
 
     def event_delay(self):
         return 0
+
+    def hides(self, kind, name):
+        """As a proxy does that filters by user."""
+        return False
 
     def saw(self, kind, name=None):
         """A read has been served: of one object, or of all that there is of a kind."""
@@ -48,8 +54,9 @@ class MemoryFeed:
         self._wake.set()
 
     def _note(self, name, old, new):
-        self._events.append((old, new))
-        self._wake.set()
+        if not self._store.link.hides(self._kind, name):
+            self._events.append((old, new))
+            self._wake.set()
 
     def _set_problem(self, problem, error=None):
         self.problem, self.error = problem, error
@@ -117,7 +124,11 @@ class MemoryStore:
 
     async def load(self, kind, sink, progress=lambda count: None, served=lambda: None):
         await self.link.travel()
-        records = [item.record for item in self.cluster.items[kind].values()]
+        records = [
+            item.record
+            for name, item in self.cluster.items[kind].items()
+            if not self.link.hides(kind, name)
+        ]
         served()
         self.link.saw(kind)
         await self.link.travel()
@@ -137,6 +148,8 @@ class MemoryStore:
 
     async def get(self, kind, name):
         await self.link.travel()
+        if self.link.hides(kind, name):
+            raise ApiError(f"{name} is forbidden", code=403)
         item = self.cluster.read(kind, name)
         self.link.saw(kind, name)
         await self.link.travel()
@@ -148,6 +161,7 @@ class MemoryStore:
     async def heartbeat(self, node):
         await self.link.travel()
         heartbeat = self.cluster.heartbeat(node)
+        self.link.saw(NODE_LEASE, node)
         await self.link.travel()
         return heartbeat
 

@@ -4,9 +4,10 @@ import asyncio
 
 from ipamgc.core.model import ObjectKind
 from ipamgc.timing import monotonic
+from tests.simulation import outages
 from tests.simulation.cluster import IPAM
 from tests.simulation.cni import addresses_of, bookings_of, without
-from tests.simulation.processes import Command
+from tests.simulation.workload import NAMESPACES
 
 
 def _controller(episode):
@@ -66,41 +67,27 @@ async def frozen_process(episode):
 
 async def clock_step(episode):
     stepped = episode.chance.choice([_controller, _machine])(episode)
-    stepped.clock_error = episode.chance.choice([0, 1, -1]) * episode.chance.uniform(30, 3600)
+    stepped.set_clock(episode.chance.choice([0, 1, -1]) * episode.chance.uniform(30, 3600))
 
 
 async def reboot(episode):
     _machine(episode).lose_sandboxes()
 
 
-async def kubelet_down(episode):
+async def reboot_with_a_wrong_clock(episode):
+    """The clock is set back while the new sandboxes start, and their image pulls are slow."""
     machine = _machine(episode)
-    machine.awake.clear()
-    await asyncio.sleep(episode.chance.choice([30, 200, 1200]))
-    machine.awake.set()
-
-
-async def replaced_node(episode):
-    """The Node is deleted, Kubernetes deletes its pods, and later a machine takes the name."""
-    machine, cluster, chance = _machine(episode), episode.cluster, episode.chance
-    if machine.retired:
-        return
-    machine.retired, machine.tunnel = True, None
-    machine.awake.clear()
-    cluster.set(ObjectKind.NODE, machine.name, None)
-    await asyncio.sleep(chance.uniform(40, 70))
-    for key, pod in list(episode.workload.pods.items()):
-        if pod.record.node == machine.name:
-            cluster.set(ObjectKind.POD, key, None)
-    await asyncio.sleep(chance.uniform(0, 45))
+    machine.slow_registry = True
     machine.lose_sandboxes()
-    machine.awake.set()
-    await asyncio.sleep(1)
-    if chance.random() < 0.8:
-        episode.squat_unseen(*episode.controllers.values(), node=machine.name)
-    await asyncio.sleep(chance.choice([1, 20, 80, 80, 400]))
-    machine.retired = False
-    await machine.register()
+    await asyncio.sleep(3)
+    machine.set_clock(episode.chance.uniform(-3600, -120) + min(machine.clock_error, 0) / 2)
+    await asyncio.sleep(10)
+    machine.slow_registry = False
+
+
+async def sandboxes_die(episode):
+    for worker in _machine(episode).workers.values():
+        worker.order("die")
 
 
 async def wrong_release(episode):
@@ -132,18 +119,26 @@ async def restored_ipam(episode):
 
 async def restored_etcd(episode):
     snapshot = episode.cluster.snapshot([*IPAM, ObjectKind.POD])
+    leases = {machine: machine.lease() for machine in episode.machines.values()}
     await asyncio.sleep(episode.chance.uniform(10, 300))
-    episode.truth.tell("IPAM and the Pods are set back")
-    episode.restored_at = monotonic()
+    episode.truth.tell("IPAM, the Pods and the Leases are set back")
+    for machine, lease in leases.items():
+        machine.restore_lease(lease)
     episode.cluster.restore(snapshot)
     await outage(episode)
 
 
 async def command_by_hand(episode):
-    name = episode.chance.choice(["release", "release", "repair"])
-    episode.commands.append(command := Command(f"{name}-{next(episode.numbers)}", episode))
-    await asyncio.wait([command.task])
-    episode.commands.remove(command)
+    await episode.command(episode.chance.choice(["release", "release", "repair"]))
+
+
+async def release_through_a_proxy(episode):
+    """`release --ip`, by a user from whom the pod that has taken the address is hidden."""
+    hidden = episode.chance.choice(NAMESPACES)
+    addresses = [ip for _, ip, key in episode.leaks() if not key.startswith(hidden)][-3:]
+    for ip in addresses:
+        episode.workload.squat(ip, f"{hidden}/app-{episode.chance.randrange(40)}")
+    await episode.command("release", addresses=addresses, hidden_namespace=hidden)
 
 
 async def hurried_clean_up(episode):
@@ -181,13 +176,19 @@ WEIGHTS = {
     frozen_process: 3,
     clock_step: 2,
     reboot: 0.5,
-    kubelet_down: 1,
-    replaced_node: 3,
+    reboot_with_a_wrong_clock: 0.3,
+    sandboxes_die: 0.3,
+    outages.kubelet_down: 0.5,
+    outages.partition: 3,
+    outages.partition_after_deletions: 1,
+    outages.fenced_node: 1,
+    outages.replaced_node: 2,
     wrong_release: 4,
     lost_ipam: 0.15,
     restored_ipam: 0.3,
     restored_etcd: 0.3,
     command_by_hand: 1,
+    release_through_a_proxy: 0.5,
     hurried_clean_up: 2,
     edited_configuration: 3,
 }
@@ -198,6 +199,8 @@ async def make(episode):
     chance, truth = episode.chance, episode.truth
     # Each episode lacks some kinds altogether, so that the others meet more often.
     weights = [weight * (chance.random() < 0.8) + 1e-9 for weight in WEIGHTS.values()]
+    if only := episode.climate.troubles:
+        weights = [trouble in only for trouble in WEIGHTS]
     running = []
     await asyncio.sleep(1)
     while not episode.weather.calm:

@@ -1,4 +1,4 @@
-"""Which addresses are really on interfaces, and the promises checked against that at each write."""
+"""Which addresses can still carry traffic, and the promises checked against that at each write."""
 
 import asyncio
 import hashlib
@@ -6,11 +6,12 @@ import ipaddress
 import math
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from ipamgc.core.addresses import format_address
 from ipamgc.core.model import ObjectKind
 from ipamgc.core.times import parse_duration
 from ipamgc.timing import monotonic
+from tests.lab.world import ANNOTATION
 from tests.simulation.cni import bookings_of
 
 POD, NODE, BLOCK = ObjectKind.POD, ObjectKind.NODE, ObjectKind.BLOCK
@@ -20,6 +21,13 @@ PROOF_LIFE, OLDEST_KNOWLEDGE = 10, 80
 CONFIG_LAG = 30
 # A watch that stalls or relists can miss all of a life that is shorter than this.
 UNSEEN_LIFE = 300
+FENCES = ("node.kubernetes.io/out-of-service", "node.cloudprovider.kubernetes.io/shutdown")
+# The limits of the promise.
+DECLARED_DEAD = "its node was declared dead"
+TAKEN_UNSEEN = "a pod made after the last look took it without IPAM"
+# In these two, no object in the cluster ties the address to the container or to its node.
+FORCED_ELSEWHERE = "it was booked to another node, and the one Pod that named it was forced"
+BOOKING_LOST = "its booking was lost, and its Pod did not name it"
 
 
 class Violation(Exception):
@@ -32,11 +40,46 @@ class Sandbox:
     uid: str
     ip: str
     container_id: str
+    machine: object
     began: float
-    # By its node's clock.
-    booked_at: float
-    # When it ended, or its Pod went, whichever was first.
+    # When it ended, or its Pod no longer named its address, whichever was first.
     abandoned: float = math.inf
+    # When its Pod went or finished.
+    orphaned: float = math.inf
+    ended: bool = False
+
+    @property
+    def carries_traffic(self):
+        """A container that outlives its Pod does, until Felix on its node hears of that."""
+        return not self.ended and not self.machine.felix_has_heard(self.orphaned)
+
+
+class NodeState(NamedTuple):
+    exists: bool = False
+    declared_dead: bool = True
+
+
+class Naming(NamedTuple):
+    """The addresses that a Pod names, read apart from the product's decoder."""
+
+    reported: str = ""
+    annotated: str = ""
+    without_ipam: str = ""
+
+    @classmethod
+    def of(cls, pod):
+        if _is_over(pod):
+            return cls()
+        annotations = pod.body["metadata"]["annotations"]
+        return cls(
+            pod.body["status"].get("podIP", ""),
+            annotations.get(f"{ANNOTATION}podIP", "").removesuffix("/32"),
+            annotations.get(f"{ANNOTATION}ipAddrsNoIpam", "").strip('["]'),
+        )
+
+
+def _is_over(pod):
+    return pod is None or pod.body["status"]["phase"] in ("Succeeded", "Failed")
 
 
 class Truth:
@@ -49,7 +92,9 @@ class Truth:
         self.held = set()
         self.configs = []
         self.by_handle, self._claimed_since, self._tasks = {}, {}, set()
-        self._bookings = {}
+        self._bookings, self._sandbox_of = {}, {}
+        # By address, the pods that ask for it without IPAM, and since when.
+        self._asking = defaultdict(dict)
         self._node_changes = defaultdict(list)
         self._stories = defaultdict(lambda: deque(maxlen=30))
         self._news = deque(maxlen=30)
@@ -77,8 +122,12 @@ class Truth:
         if not self.failed.done():
             self.failed.set_exception(Violation("\n".join([*lines, f"{monotonic():9.2f}s {text}"])))
 
-    def sandbox_began(self, worker, ip, container_id, machine, booked_at):
-        sandbox = Sandbox(worker.key, worker.uid, ip, container_id, monotonic(), booked_at)
+    def sandbox_began(self, worker, ip, container_id, machine):
+        sandbox = Sandbox(worker.key, worker.uid, ip, container_id, machine, monotonic())
+        pod = self._cluster.read(POD, worker.key)
+        if _is_over(pod) or pod.uid != worker.uid:
+            sandbox.orphaned = -math.inf  # Felix never has an endpoint for it.
+        self._sandbox_of[worker.uid] = sandbox
         self.live[ip].append(sandbox)
         self.held.add((ip, worker.key))
         self.by_handle[f"k8s-pod-network.{container_id}"] = sandbox
@@ -86,22 +135,41 @@ class Truth:
         return sandbox
 
     def sandbox_ended(self, sandbox):
+        if sandbox.ended:
+            return
+        sandbox.ended = True
         self.live[sandbox.ip].remove(sandbox)
         sandbox.abandoned = min(sandbox.abandoned, monotonic())
         self.tell(f"sandbox {sandbox.container_id[:8]} of {sandbox.key} ends", sandbox.ip)
 
     def _pod_changed(self, key, old, new):
-        before, after = ({*item.record.claims} if item else set() for item in (old, new))
-        for address in before ^ after:
-            ip = format_address(address)
-            self._claimed_since[ip, key] = monotonic() if address in after else math.inf
-            self.tell(f"Pod {key} {'claims' if address in after else 'no longer claims'} it", ip)
-            for sandbox in self.live[ip] if address in before else ():
+        now, before, after = monotonic(), Naming.of(old), Naming.of(new)
+        for ip in sorted(({*before} ^ {*after}) - {""}):
+            self._claimed_since[ip, key] = now if ip in after else math.inf
+            self.tell(f"Pod {key} {'claims' if ip in after else 'no longer claims'} it", ip)
+            for sandbox in self.live[ip] if ip in before else ():
                 if sandbox.key == key:
-                    sandbox.abandoned = min(sandbox.abandoned, monotonic())
+                    sandbox.abandoned = min(sandbox.abandoned, now)
+        if before.without_ipam != after.without_ipam:
+            self._asking[before.without_ipam].pop(key, None)
+            self._asking[after.without_ipam][key] = now
+        # A restore can bring a Pod back, or put another in its place.
+        living = None if _is_over(new) else new.uid
+        if old and old.uid != living and (sandbox := self._sandbox_of.get(old.uid)):
+            sandbox.orphaned = min(sandbox.orphaned, now)
+        if sandbox := self._sandbox_of.get(living):
+            sandbox.orphaned = math.inf
 
     def _node_changed(self, name, new):
-        self._node_changes[name].append((monotonic(), bool(new)))
+        state = NodeState()
+        if new:
+            taints = new.body.get("spec", {}).get("taints", ())
+            ready = new.body["status"]["conditions"][0]["status"] == "True"
+            state = NodeState(True, not ready and any(taint["key"] in FENCES for taint in taints))
+        self._node_changes[name].append((monotonic(), state))
+
+    def is_declared_dead(self, node):
+        return self._node_changes[node][-1][1].declared_dead
 
     def _block_changed(self, name, old, new):
         self.trace.update(f"{monotonic()!r} {name}".encode())
@@ -120,6 +188,8 @@ class Truth:
             self.fail(f"{process.name} wrote {kind} while another held the Lease")
         if not (specs := [spec for spec in specs if not spec.dry_run]):
             self.fail(f"{process.name} wrote {kind} in dry-run")
+        elif kind is POD:
+            self._check_blanking(process, old)
         elif kind is BLOCK:
             before, after = bookings_of(old), bookings_of(new)
             for ip in sorted(before.keys() | after.keys()):
@@ -142,6 +212,14 @@ class Truth:
         ):
             self.fail(f"{process.name} wrote {ip}, which is out of scope", ip)
 
+    def _check_blanking(self, process, pod):
+        sandbox, annotations = self._sandbox_of.get(pod.uid), pod.body["metadata"]["annotations"]
+        named = sandbox and sandbox.container_id == annotations.get(f"{ANNOTATION}containerID")
+        if named and sandbox.carries_traffic:
+            self.fail(
+                f"{process.name} blanked {sandbox.ip}, which {sandbox.key} is using", sandbox.ip
+            )
+
     def _check_booking(self, process, specs, ip, booking):
         self.counts["addresses booked"] += 1
         if (ip, owner_of(booking)) not in self.held:
@@ -155,54 +233,70 @@ class Truth:
     def _check_release(self, process, sent, specs, ip, booking):
         self.counts["addresses freed"] += 1
         booked = self.by_handle.get(booking["handle_id"])
-        for sandbox in self.live[ip]:
-            if limit := self._limit_that_covers(sandbox, sandbox is booked, booking, sent):
-                self.counts[f"freed in use, within the limit: {limit}"] += 1
-            else:
-                self.fail(f"{process.name} freed {ip}, which {sandbox.key} is using", ip)
+        self._check_traffic(process, sent, ip, booking)
+        if booked and booked.ip == ip:
+            self._check_annotation(process, sent, booked)
         node = booking["secondary"]["node"]
         if "pod" not in booking["secondary"]:
-            if self._node_states(node, sent.at - OLDEST_KNOWLEDGE) == {True}:
+            if all(state.exists for state in self._node_states(node, sent.at - OLDEST_KNOWLEDGE)):
                 self.fail(f"{process.name} freed {ip}, the tunnel of a Node that exists", ip)
         elif booked and booked.ip == ip:
             unseen = booked.abandoned - booked.began < UNSEEN_LIFE or booked.abandoned == math.inf
             since = booked.began if unseen else booked.abandoned
             wait = min(
                 parse_duration(spec.leak_grace_period if exists else spec.deleted_node_grace_period)
-                for exists in self._node_states(node, sent.at - OLDEST_KNOWLEDGE)
+                for exists, _ in self._node_states(node, sent.at - OLDEST_KNOWLEDGE)
                 for spec in specs
             )
             if sent.at < since + wait - 0.1:
                 self.fail(f"{process.name} freed {ip} before its grace of {wait:g}s was over", ip)
 
-    def _limit_that_covers(self, sandbox, is_booked, booking, sent):
-        """Which documented limit of the promise this is, if it is one."""
-        pod = self._cluster.read(POD, sandbox.key)
-        if not pod or pod.uid != sandbox.uid or pod.record.finished:
-            return "the container outlived its Pod"
-        # This sandbox began after the pod said that it had none, whatever the node's clock says.
-        if (
-            is_booked
-            and (pod.record.sandbox_lost_at or 0) > sandbox.booked_at
-            and not sent.restored
-        ):
-            return "the node's clock stepped back"
+    def _check_traffic(self, process, sent, ip, booking):
+        for key, since in self._asking[ip].items():
+            if since < _last_look(sent, key, booking):
+                self.fail(f"{process.name} freed {ip}, which {key} had asked for", ip)
+        for sandbox in self.live[ip]:
+            if not sandbox.carries_traffic:
+                self.counts["freed from a container that Felix had cut off"] += 1
+            elif limit := self._limit_that_covers(sandbox, booking, sent):
+                self.counts[f"freed in use, within the limit: {limit}"] += 1
+            else:
+                self.fail(f"{process.name} freed {ip}, which {sandbox.key} is using", ip)
+
+    def _limit_that_covers(self, sandbox, booking, sent):
+        if sandbox.orphaned < math.inf:
+            states = self._node_states(sandbox.machine.name, sent.at - OLDEST_KNOWLEDGE)
+            if any(state.declared_dead for state in states):
+                return DECLARED_DEAD
+            # It took the address without IPAM, or its own booking was lost.
+            return FORCED_ELSEWHERE if booking["secondary"]["node"] != sandbox.machine.name else ""
         claimed = self._claimed_since.get((sandbox.ip, sandbox.key), math.inf)
-        if claimed == math.inf:
-            # Only a Pod's own booking can speak for it before it claims the address.
-            return "" if is_booked and not sent.restored else "no Pod claimed it"
-        by_name = sandbox.key == owner_of(booking)
-        seen_at = sent.pods_read.get(sandbox.key if by_name else None, -math.inf)
-        recent = seen_at > sent.at - OLDEST_KNOWLEDGE or (sent.polls and not by_name)
-        if not recent:
-            seen_at = math.inf if by_name else sent.at - PROOF_LIFE
-        unforeseeable = claimed >= seen_at and (not is_booked or sent.restored)
-        return "it was claimed after the last look" if unforeseeable else ""
+        if claimed < _last_look(sent, sandbox.key, booking):
+            return ""
+        if sandbox.key in self._asking[sandbox.ip]:
+            return TAKEN_UNSEEN
+        return "" if booking["handle_id"].endswith(sandbox.container_id) else BOOKING_LOST
+
+    def _check_annotation(self, process, sent, sandbox):
+        """Else the policies that admit the waiting pod would admit the address's next holder."""
+        ip, key, pod = sandbox.ip, sandbox.key, self._cluster.read(POD, sandbox.key)
+        stale = pod and pod.uid == sandbox.uid and Naming.of(pod).annotated == ip
+        if stale and self._claimed_since[ip, key] < sent.pods_read.get(key, math.inf):
+            self.fail(f"{process.name} freed {ip}, with which {key} is still annotated", ip)
 
     def _node_states(self, name, since):
         changes = self._node_changes[name]
-        earlier = [exists for at, exists in changes if at <= since][-1:] or [False]
-        return {*earlier, *(exists for at, exists in changes if at > since)}
+        earlier = [state for at, state in changes if at <= since][-1:] or [NodeState()]
+        return {*earlier, *(state for at, state in changes if at > since)}
+
+
+def _last_look(sent, key, booking):
+    """When the process last saw whether this pod claims the address, or ought to have."""
+    by_name = key == owner_of(booking)
+    seen_at = sent.pods_read.get(key if by_name else None, -math.inf)
+    if seen_at > sent.at - OLDEST_KNOWLEDGE or (sent.polls and not by_name):
+        return seen_at
+    return math.inf if by_name else sent.at - PROOF_LIFE
 
 
 def owner_of(booking):

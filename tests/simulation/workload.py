@@ -17,7 +17,7 @@ POD = ObjectKind.POD
 class Workload:
     def __init__(self, cluster, machines, cidrs, weather, truth):
         self._cluster, self._machines, self._cidrs = cluster, machines, cidrs
-        self._weather, self._chance, self._truth = weather, weather.chance, truth
+        self._chance, self._truth = weather.dice("users"), truth
         self.pods = cluster.items[POD]
         self._names = [f"{space}/app-{n}" for space in NAMESPACES for n in range(40)]
         cluster.watchers[POD].append(self._tell_kubelets)
@@ -30,8 +30,9 @@ class Workload:
 
     def start(self, key=None, node=None, annotations=None):
         key = key or self._chance.choice(self._names)
-        machine = self._machines.get(node) or self._chance.choice(list(self._machines.values()))
-        if key not in self.pods and not machine.retired:
+        ready = {name: m for name, m in self._machines.items() if m.node and m.node.record.ready}
+        if key not in self.pods and ready:
+            machine = ready.get(node) or self._chance.choice(list(ready.values()))
             self._truth.counts["lifecycles"] += 1
             body = world.pod(key, machine.name, annotations=annotations or self._forgery())
             body["metadata"]["creationTimestamp"] = format_rfc3339(EPOCH + monotonic())
@@ -44,7 +45,7 @@ class Workload:
 
     def _forgery(self):
         """A pod's owner may write Calico's annotations, naming any address and any sandbox."""
-        if not (self._weather.happens(0.02) and self.pods):
+        if not (self._chance.happens("forgery") and self.pods):
             return None
         ip = self._chance.choice(addresses_of(self._chance.choice(self._cidrs)))
         victim = self._chance.choice(list(self.pods.values())).record.sandbox
@@ -54,6 +55,9 @@ class Workload:
         stamp = format_rfc3339(EPOCH + monotonic())
         self._cluster.patch("Pod", key, {"metadata": {"deletionTimestamp": stamp}})
 
+    def force(self, key):
+        self._cluster.set(POD, key, None)
+
     def _disturb(self, key):
         pod, roll = self.pods[key], self._chance.random()
         worker = self._machines[pod.record.node].workers.get(pod.uid)
@@ -62,7 +66,7 @@ class Workload:
         if roll < 0.12 and worker and not pod.record.finished:
             worker.order(self._chance.choice(["die", "die", "lose", "finish", "finish"]))
         elif roll < 0.3:
-            self._cluster.set(POD, key, None)
+            self.force(key)
             # A StatefulSet's pod is back at once, here or on another node.
             self.start(key) if roll < 0.24 else None
         elif not pod.record.terminating:
