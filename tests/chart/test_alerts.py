@@ -386,7 +386,6 @@ def test_each_alert_links_to_the_section_of_its_own_name():
         assert links == {name: f"docs/monitoring.md#{name.lower()}" for name in ALERTS}
 
 
-@pytest.mark.skipif(not MANUAL.exists(), reason="docs/monitoring.md is not written yet")
 def test_each_alert_and_each_link_in_the_manual_leads_to_a_section():
     manual = MANUAL.read_text()
     headings = re.findall(r"^##+ (.+)", manual, re.MULTILINE)

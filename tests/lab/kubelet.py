@@ -1,6 +1,6 @@
 """A simulated kubelet. It writes to a Pod what a real one and Calico's CNI do, in their order.
 
-docs/real-node.md lists those writes, and `make node-test` compares the two.
+docs/dev/testing.md lists those writes, and `make node-test` compares the two.
 """
 
 import secrets

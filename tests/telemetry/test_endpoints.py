@@ -52,7 +52,7 @@ def test_series_say_what_is_there_and_vanish_with_their_pool_or_node(lab, start)
     assert report["summary"] == {"blocks": 1, "allocations": 3, "inUse": 2, "leaked": 1}
     assert (report["findings"][0]["ip"], report["findings"][0]["due"][:2]) == (LEAK, "20")
 
-    documented = (ROOT / "docs/metrics.md").read_text()
+    documented = (ROOT / "docs/monitoring.md").read_text()
     names = {s.name for s in controller.samples() if s.name.startswith("ipam")}
     assert {
         n for n in names if n not in documented and not n.endswith(("_bucket", "_sum", "_count"))
