@@ -50,6 +50,7 @@ def test_without_namespaces_and_pod_events_it_works_and_says_what_it_lacks(lab, 
     rules = [
         {"apiGroups": ["crd.projectcalico.org", "ipamgc.io"], "resources": ["*"], "verbs": ["*"]},
         {"apiGroups": [""], "resources": ["pods", "nodes"], "verbs": ["get", "list", "watch"]},
+        {"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["get"]},
     ]
     lab.api.ensure({"kind": "ClusterRole", "metadata": {"name": "lean"}, "rules": rules})
     binding = ["lean", "--clusterrole=lean", "--serviceaccount=default:lean"]
