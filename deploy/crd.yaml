@@ -92,8 +92,8 @@ spec:
                 properties:
                   maxSuspectPodsPercent:
                     default: 10
-                    description: The breaker opens when releases accuse more than
-                      this share of all pods.
+                    description: Releases pause if over this share of the pods in
+                      scope would lose an address.
                     maximum: 100
                     minimum: 0
                     type: number

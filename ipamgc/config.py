@@ -72,7 +72,7 @@ class Limits(Model):
         10,
         ge=0,
         le=100,
-        description="The breaker opens when releases accuse more than this share of all pods.",
+        description="Releases pause if over this share of the pods in scope would lose an address.",
     )
 
 

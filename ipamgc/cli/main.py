@@ -144,10 +144,12 @@ def explain(**options: Any) -> None:
     default="30s",
     show_default=True,
     callback=parsed_by(parse_duration),
-    help="The wait between the two looks. Garbage with a longer floor is left.",
+    help="The wait between the two looks. Findings that need a longer wait are left.",
 )
 @click.option(
-    "--ignore-breaker", is_flag=True, help="Release even if many living pods are accused."
+    "--ignore-breaker",
+    is_flag=True,
+    help="Release even if many pods that still exist would lose an address.",
 )
 @plan_options
 def release(**options: Any) -> None:

@@ -97,7 +97,8 @@ def node_state(cache: Cache, name: str) -> str:
     node = cache.node(name)
     if node is None:
         return f"Node {name} does not exist"
-    facts = {"NotReady": not node.ready, "fenced": node.fenced, "cordoned": not node.schedulable}
+    down = node.unreachable or node.fenced
+    facts = {"NotReady": down, "fenced": node.fenced, "cordoned": not node.schedulable}
     said = " and ".join(fact for fact, holds in facts.items() if holds)
     return f"Node {name} exists" + (f", and is {said}" if said else "")
 
@@ -151,7 +152,7 @@ class AddressExplainer:
             fate = self._fate_if_free(pool, reserved=bool(reserving), in_use=in_use)
             report.next = f"{fate} {report.next * in_use}".strip()
         for name in sorted({claim.node for claim in claims} - {report.node}):
-            if (node := cache.node(name)) and not node.ready:
+            if (node := cache.node(name)) and (node.unreachable or node.fenced):
                 evidence.append(node_state(cache, name))
         return report
 
