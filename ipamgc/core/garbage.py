@@ -1,6 +1,7 @@
 """What may be collected: leaked addresses, empty blocks, orphan handles and stale affinities."""
 
 from collections.abc import Container
+from sys import intern
 
 from ipamgc.core.addresses import Address, Span, block_name, span_of_cidr
 from ipamgc.core.catalogue import Kind
@@ -51,7 +52,7 @@ def address_garbage(
             name=block.name,
             address=address,
             pod=allocation.pod,
-            node=allocation.node,
+            node=intern(allocation.node),
             handle=allocation.handle,
             block=block.cidr,
             pool=found[0].pool if found else pool_name(judge.view, block.cidr),

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from decimal import Decimal
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import ijson  # type: ignore[import-untyped]
@@ -70,17 +70,33 @@ def json_pieces(text: Text, lists: Collection[str] = ("items",)) -> Iterator[Pie
 
     def build(first: tuple[str, Any]) -> Any:
         nonlocal left
-        builder, depth = ijson.ObjectBuilder(), 0
-        for event, value in chain([first], events):
-            builder.event(event, _number(value) if type(value) is Decimal else value)
+        # ijson has a builder, which takes twice as long.
+        top: Any = {}
+        current, key, outer = top, None, list[Any]()
+        for event, value in islice(chain([first], events), max(left, 0)):
             left -= 1
-            if event in _NESTING:
-                depth += _NESTING[event]
-            if not depth or depth > MAX_DEPTH or left < 0:
-                break
-        if depth or left < 0:
-            raise DumpError(f"{text.name}: {TOO_LARGE if left < 0 else TOO_DEEP}")
-        return builder.value
+            if event == "map_key":
+                key = value
+                continue
+            if (step := _NESTING.get(event, 0)) < 0:
+                current = outer.pop()
+            else:
+                if step:
+                    value = {} if event == "start_map" else []
+                elif type(value) is Decimal:
+                    value = _number(value)
+                if type(current) is dict:
+                    current[key] = value
+                else:
+                    current.append(value)
+                if step:
+                    outer.append(current)
+                    current = value
+                    if len(outer) > MAX_DEPTH:
+                        raise DumpError(f"{text.name}: {TOO_DEEP}")
+            if not outer:
+                return top[None]
+        raise DumpError(f"{text.name}: {TOO_LARGE}")
 
     def items(key: str, document: dict[str, Any]) -> Iterator[Piece]:
         nonlocal left

@@ -66,6 +66,8 @@ def _checks(lab, runs):
         f"{OURS}, from its own dump": ([*check, "--from", slim], ours_env),
         f"{OURS}, from kubectl's": ([*check, "--from", whole], ours_env),
     }
+    if checkout := os.environ.get("BENCH_AGAINST"):
+        commands["the other checkout"] = ["env", "-C", checkout, *check], ours_env
     if PEER in collectors.peers() and (calicoctl := calico.program("calicoctl")):
         lab.api.ensure(world.calico("KubeControllersConfiguration", "default", controllers={}))
         command = [calicoctl, "--allow-version-mismatch", "ipam", "check"]
@@ -151,6 +153,8 @@ def _through_a_relist(lab, pods):
         assert controller.metric("ipam_allocations_in_use") > pods
         sizes = {f"{name} MiB": cache["bytes"] / 2**20 for name, cache in stats()["caches"].items()}
         large_ones = {name: size for name, size in sizes.items() if size > 1}
+        parts = controller.samples("ipamgc_memory_bytes")
+        large_ones |= {f"{' '.join(s.labels.values())}, MiB": s.value / 2**20 for s in parts}
         return meter.read(controller.process.pid) | worst_lag(controller) | large_ones
 
 
