@@ -94,7 +94,11 @@ def replay_guards(names):
     known, missed = json.loads(KNOWN_SEEDS.read_text()), 0
     for name in names:
         if found := _failing_seeds(name, known.get(name, ()), 1):
-            print(f"without {name}, seed {found[0].seed}:{found[0].failure.splitlines()[-1]}")
+            seed, counts, _, failure = found[0]
+            ending = failure.splitlines()[-1].strip()
+            print(
+                f"without {name}, seed {seed} fails in {counts['lifecycles']} lifecycles: {ending}"
+            )
         else:
             missed += 1
             print(f'No known seed fails without {name}: make simulate ARGS="--guards search"')

@@ -50,7 +50,7 @@ class LeaseServer:
 
 
 class Process(Link):
-    polls = False
+    polls = watches_pods = False
 
     def __init__(self, name, episode):
         self.name, self.episode, self.weather = name, episode, episode.weather
@@ -116,6 +116,10 @@ class Controller(Process):
     @property
     def polls(self):
         return self.spec.pod_source == "poll"
+
+    @property
+    def watches_pods(self):
+        return not self.polls
 
     @property
     def problem(self):

@@ -26,7 +26,7 @@ FENCES = ("node.kubernetes.io/out-of-service", "node.cloudprovider.kubernetes.io
 DECLARED_DEAD = "its node was declared dead"
 TAKEN_UNSEEN = "a pod made after the last look took it without IPAM"
 # In these two, no object in the cluster ties the address to the container or to its node.
-FORCED_ELSEWHERE = "it was booked to another node, and the one Pod that named it was forced"
+FORCED_UNBOOKED = "it was not booked to it, and the one Pod that named it was forced"
 BOOKING_LOST = "its booking was lost, and its Pod did not name it"
 
 
@@ -47,6 +47,7 @@ class Sandbox:
     # When its Pod went or finished.
     orphaned: float = math.inf
     ended: bool = False
+    without_ipam: bool = False
 
     @property
     def carries_traffic(self):
@@ -127,6 +128,7 @@ class Truth:
         pod = self._cluster.read(POD, worker.key)
         if _is_over(pod) or pod.uid != worker.uid:
             sandbox.orphaned = -math.inf  # Felix never has an endpoint for it.
+        sandbox.without_ipam = worker.key in self._asking[ip]
         self._sandbox_of[worker.uid] = sandbox
         self.live[ip].append(sandbox)
         self.held.add((ip, worker.key))
@@ -258,22 +260,24 @@ class Truth:
         for sandbox in self.live[ip]:
             if not sandbox.carries_traffic:
                 self.counts["freed from a container that Felix had cut off"] += 1
-            elif limit := self._limit_that_covers(sandbox, booking, sent):
+            elif limit := self._limit_that_covers(process, sandbox, booking, sent):
                 self.counts[f"freed in use, within the limit: {limit}"] += 1
             else:
                 self.fail(f"{process.name} freed {ip}, which {sandbox.key} is using", ip)
 
-    def _limit_that_covers(self, sandbox, booking, sent):
+    def _limit_that_covers(self, process, sandbox, booking, sent):
         if sandbox.orphaned < math.inf:
             states = self._node_states(sandbox.machine.name, sent.at - OLDEST_KNOWLEDGE)
             if any(state.declared_dead for state in states):
                 return DECLARED_DEAD
-            # It took the address without IPAM, or its own booking was lost.
-            return FORCED_ELSEWHERE if booking["secondary"]["node"] != sandbox.machine.name else ""
+            elsewhere = booking["secondary"]["node"] != sandbox.machine.name
+            # With no watch, a pod can come and go between two looks.
+            missed = sandbox.without_ipam and not process.watches_pods
+            return FORCED_UNBOOKED if elsewhere or missed else ""
         claimed = self._claimed_since.get((sandbox.ip, sandbox.key), math.inf)
         if claimed < _last_look(sent, sandbox.key, booking):
             return ""
-        if sandbox.key in self._asking[sandbox.ip]:
+        if sandbox.without_ipam:
             return TAKEN_UNSEEN
         return "" if booking["handle_id"].endswith(sandbox.container_id) else BOOKING_LOST
 
