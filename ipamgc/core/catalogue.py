@@ -129,8 +129,11 @@ _NO_TUNNEL_ADDRESS = Traits(
     headline=("network", "No tunnel address"),
 )
 _REASONS[Kind.NO_TUNNEL_ADDRESS, _NO_TUNNEL_ADDRESS] = _ALLOCATOR_REFUSALS | {
-    "no-matching-pool": "An encapsulating pool must select the node and allow Tunnel.",
-    "not-assigned": "IPAM would give one: see why calico-node does not ask, in its log.",
+    "no-matching-pool": (
+        "Make an encapsulating pool select the node and allow Tunnel. Then restart calico-node "
+        "there, which does not notice a new selector."
+    ),
+    "not-assigned": "IPAM would give one. Restart calico-node on the node, or see its log.",
 }
 _REASONS[Kind.POD_STUCK, Traits(Rule.SYMPTOMS, headline=("pod-stuck", "Stuck outside IPAM"))] = {
     "cni-credentials": "Restart calico-node on the node, which writes the CNI a new token. If that "
