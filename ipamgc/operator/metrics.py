@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
+from copy import copy
+from itertools import starmap
 
 from prometheus_client.core import Metric, UnknownMetricFamily
 
@@ -27,8 +29,8 @@ _TOP_PLACES = 20
 _EVERYTHING = "all()"
 
 
-def families(state: State) -> list[Metric]:
-    """All at once, so that a scrape shows one moment however long it takes."""
+def families(state: State) -> Iterator[Metric]:
+    """Read at once, so that a scrape shows one moment, but built one by one: pools may be many."""
     rows = _controller_rows(state)
     if state.judged:
         rows.append(
@@ -37,10 +39,8 @@ def families(state: State) -> list[Metric]:
     if result := state.result:
         rows.append(("strict_affinity", "1 if nodes cannot borrow.", state.strict_affinity, ""))
         rows += [*_finding_rows(result), *_pool_rows(result.uses)]
-    return [
-        family(f"ipamgc_{name}", text, series, labels.split())
-        for name, text, series, labels in rows
-    ]
+    read = [(f"ipamgc_{name}", text, copy(of), labels.split()) for name, text, of, labels in rows]
+    return starmap(family, read)
 
 
 def memory_family(parts: Parts) -> Metric:

@@ -81,6 +81,10 @@ def reference(scale, runs):
     state = reference_world()
     with loaded(state) as lab:
         yield from _start_up(lab, len(state.of_kind("Pod")), runs)
+
+
+def check(scale, runs):
+    with loaded(reference_world(), leases=True) as lab:
         yield from _checks(lab, runs)
 
 
@@ -328,5 +332,5 @@ def loss(scale, runs):
                 assert written.count("ipamblocks") == wanted["IPAMBlock"]
 
 
-_SCENARIOS = (reference, medium, old_etcd, no_snapshots, churn, skewed, large, disaster)
+_SCENARIOS = (reference, check, medium, old_etcd, no_snapshots, churn, skewed, large, disaster)
 ALL = {f.__name__.replace("_", "-"): f for f in (*_SCENARIOS, pools, endurance, deletion, loss)}
