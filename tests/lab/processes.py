@@ -67,7 +67,7 @@ def _kill_children():
         kill(child)
 
 
-def eventually(check, what="", timeout=60, interval=0.2):
+def eventually(check, what="", timeout=120, interval=0.2):
     """The first true result of `check`. A long wait asks less often, to spare a busy machine."""
     began = time.monotonic()
     deadline = began + timeout

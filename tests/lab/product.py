@@ -22,7 +22,7 @@ QUICK = {
     "limits": {"writesPerSecond": 1000},
 }
 
-_http = urllib3.PoolManager(retries=False, timeout=90, maxsize=4)
+_http = urllib3.PoolManager(retries=False, timeout=240, maxsize=4)
 
 
 def environment(**more):

@@ -200,6 +200,7 @@ async def test_the_breakdown_is_logged_once_near_the_limit(monkeypatch):
 
 def test_heap_tracing_from_the_start_shows_the_cache_being_built(lab, start):
     lab.plant(leaky_world())
+    lab.configure()  # Passes are slow under the tracer, and these defaults make few.
     controller = start("--trace-heap", forked=False)
     assert b"PlainTable._insert" in controller.get("/debug/pprof/heap?seconds=0&debug=1").data
     assert controller.get("/debug/memstats").json()["heapTracing"] is True
