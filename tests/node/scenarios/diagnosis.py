@@ -67,7 +67,7 @@ def test_a_ready_node_with_no_tunnel_address(cluster, pods, controller):
     tunnels = {"allowedUses": ["Tunnel"], "nodeSelector": selector}
     cluster.create(calico_node.pool("tunnels", "192.0.2.0/28", **tunnels))
     cluster.api.patch("IPPool", "v4", {"spec": {"allowedUses": ["Workload"]}})
-    cluster.restart_calico(*cluster.nodes)  # One that runs can miss the second of two changes.
+    cluster.restart_calico(*cluster.nodes)  # One that runs does not notice whom a pool serves.
     cluster.healthy(cluster.node1, cluster.node2)
     traffic.answered_by(traffic.NOBODY, witnesses[:2], witnesses[2].addresses[:1])
     eventually(lambda: findings(check(cluster), "no-tunnel-address", by="node").keys() == {"node3"})
@@ -79,6 +79,7 @@ def test_a_ready_node_with_no_tunnel_address(cluster, pods, controller):
     eventually(lambda: cluster.status()["findings"].get("no-tunnel-address"), "the controller")
 
     cluster.api.patch("IPPool", "tunnels", {"spec": {"nodeSelector": "all()"}})
+    cluster.restart_calico(node)
     cluster.healthy()
     traffic.flows(cluster)
     assert first_sentence(cluster).startswith("Healthy")
