@@ -10,6 +10,7 @@ import tracemalloc
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
+from importlib.machinery import SourceFileLoader
 from itertools import islice
 from pathlib import Path
 from types import CodeType, FrameType
@@ -194,25 +195,26 @@ async def heap_profile(seconds: float) -> Profile:
 
 
 def _add_heap_samples(profile: Profile, snapshot: tracemalloc.Snapshot) -> None:
-    names_in = cache(_function_names)
+    codes_in = cache(_code_objects)
 
     # This runs under the tracer, where each allocation is slow.
     @cache
     def frame(traced: tracemalloc.Frame) -> Frame:
         file, line = traced.filename, traced.lineno
-        return Frame(f"{Path(file).stem}.{names_in(file).get(line, '<unknown>')}", file, line)
+        above = (code for code in codes_in(file) if code.co_firstlineno <= line)
+        names = (c.co_qualname for c in above if any(at == line for _, _, at in c.co_lines()))
+        return Frame(f"{Path(file).stem}.{next(names, '<unknown>')}", file, line)
 
     for statistic in snapshot.statistics("traceback"):
         stack: Stack = tuple(map(frame, reversed(statistic.traceback)))
         profile.add(stack, statistic.count, statistic.size)
 
 
-def _function_names(file: str) -> dict[int, str]:
-    """tracemalloc records only files and lines. This gives the function at each line."""
-    names: dict[int, str] = {}
+def _code_objects(file: str) -> list[CodeType]:
+    """tracemalloc records only files and lines. These name the functions: last and inmost first."""
+    codes: list[CodeType] = []
     with suppress(OSError, SyntaxError, ValueError):
-        codes = [compile(Path(file).read_bytes(), file, "exec", dont_inherit=True)]
-        for code in codes:
-            names.update((line, code.co_qualname) for _, _, line in code.co_lines() if line)
-            codes += [const for const in code.co_consts if isinstance(const, CodeType)]
-    return names
+        codes += filter(None, [SourceFileLoader(file, file).get_code(file)])
+    for code in codes:
+        codes += [const for const in code.co_consts if isinstance(const, CodeType)]
+    return sorted(codes, key=lambda code: code.co_firstlineno)[::-1]
