@@ -150,7 +150,7 @@ def _through_a_relist(lab, pods):
         time.sleep(3)
         relay.__enter__()
         eventually(lambda: controller.metric("ipamgc_relists_total") >= 9, timeout=1800, interval=2)
-        controller.ready()
+        controller.ready(timeout=1800)
         judged = stats()["blocksJudged"] + count(lab, "IPAMBlock")
         lab.configure(sync={"fullScanInterval": "1s"})
         eventually(lambda: stats()["blocksJudged"] > judged, timeout=300)
