@@ -70,7 +70,8 @@ OUTAGE = FULL | refused("pods", "no-free-address", MANY)
 HELD = {f'held_addresses{{node="{node}"}}': 2 for node in MANY[:3]}
 WANTED = HELD | {f'held_addresses_wanted{{node="{node}"}}': 1 for node in MANY[:3]}
 UNBOOKED = {f'unbooked_addresses{{pool="p",node="{node}"}}': 1 for node in MANY[:20]}
-STALE = {"last_successful_sync_timestamp_seconds": 0}
+# Not 0: after one full scan the two replicas would tie, and topk would choose either.
+STALE = {"last_successful_sync_timestamp_seconds": -1}
 STANDBY = {"leader": 0}
 PAGES = {
     "CannotAllocate",
