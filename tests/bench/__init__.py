@@ -1,1 +1,1 @@
-"""`make bench`. docs/performance.md gives the method and the figures."""
+"""`make bench`. docs/dev/performance.md gives the method and the figures."""
