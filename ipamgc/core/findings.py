@@ -88,5 +88,5 @@ class Finding(Struct, frozen=True, gc=False, kw_only=True):
         return {name: value for name, value in fields.items() if value}
 
 
-def report_order(finding: Finding) -> tuple[int, str, Address, str]:
-    return _URGENCY[finding.kind], finding.reason, finding.address or 0, finding.name
+def report_order(finding: Finding) -> tuple[int, str, Address, str, str]:
+    return _URGENCY[finding.kind], finding.reason, finding.address or 0, finding.name, finding.pod

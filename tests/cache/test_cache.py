@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 
 from ipamgc.cache.cache import Cache
-from ipamgc.cache.changes import Changes, Dirty
+from ipamgc.cache.changes import Changes
 from ipamgc.cache.namespaces import NamespaceTable
 from ipamgc.cache.tables import squeeze, unsqueeze
 from ipamgc.core.addresses import LAST_ADDRESS, Span
@@ -130,11 +130,6 @@ async def test_any_sequence_of_changes_gives_the_cache_built_from_scratch(
         scratch = await surveyed(live.values())
         assert contents(cache) == contents(scratch.cache)
         if not collide:
-            late = found(surveyor) ^ found(scratch)
-            # These rest on a Node, or a claim, that is tied to no block, so they await a full scan.
-            assert {reason for _, reason in late} <= {"other-ipam", "pool-lost", "block-missing"}
-            if late:
-                await surveyor.survey(Dirty(everything=True))
             assert found(surveyor) == found(scratch)
     for table, _ in tables.values():
         table.begin_generation()
