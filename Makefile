@@ -30,7 +30,7 @@ quick: lint
 test: lint
 	$(BIN)/python -m compileall -q ipamgc tests
 	$(BIN)/python -m tests.lab.tools
-	$(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses 6 --dist worksteal $(ARGS)
 
 soak: $(READY)
 	$(BIN)/python -m tests.lab.soak $(ARGS)

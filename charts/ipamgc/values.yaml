@@ -62,7 +62,7 @@ apiServer:
 dnsPolicy: ""
 priorityClassName: system-cluster-critical
 
-# This covers 150,000 pods. After `kubectl set resources`, Helm 4 upgrades only with the same
+# docs/install.md has the sizing. After `kubectl set resources`, Helm 4 upgrades only with the same
 # figures here, or once with --force-conflicts.
 resources:
   requests:
