@@ -59,7 +59,7 @@ def trust_the_cache():
 
     record = FreshView._record
     FreshView._record = lambda self, kind, name: (
-        self._cache.pod(name) if kind is ObjectKind.POD else record(self, kind, name)
+        self.index.pod(name) if kind is ObjectKind.POD else record(self, kind, name)
     )
     Mirror.catch_up = caught_up
 
