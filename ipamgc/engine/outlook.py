@@ -17,13 +17,10 @@ from ipamgc.core.allocator.eligibility import Eligibility
 from ipamgc.core.allocator.requests import NamespaceTraits
 from ipamgc.core.findings import Finding
 from ipamgc.core.model import Namespace, Pod
-from ipamgc.core.verdicts import IN_USE, Judge
+from ipamgc.core.verdicts import IN_USE, NAMESAKE_SECONDS, Judge
 from ipamgc.timing import TimeSlice, wall_clock
 
 T = TypeVar("T")
-
-# An allocation this much older than a pod was made for an earlier pod, whatever the clocks' skew.
-_SKEW_SECONDS = 300
 
 
 async def _gather(steps: Iterable[T | None]) -> list[T]:
@@ -139,7 +136,7 @@ class Outlook:
         """
         if not pod.annotated and not unjudgeable:
             return False
-        judge, born = Judge(self._cache), (pod.created or 0) - _SKEW_SECONDS
+        judge, born = Judge(self._cache), (pod.created or 0) - NAMESAKE_SECONDS
         return any(
             booking.address in unjudgeable
             or (

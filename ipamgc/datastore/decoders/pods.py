@@ -144,7 +144,7 @@ _MANAGERS = {
 # The second is its name before Kubernetes 1.28.
 _SANDBOX_CONDITIONS = ("PodReadyToStartContainers", "PodHasNetwork")
 # No handle is longer than an object's name.
-_LONGEST_SANDBOX = 253
+LONGEST_SANDBOX = 253
 
 
 class _Down(Struct, gc=False):
@@ -261,7 +261,7 @@ def pod(found: PodJson, *, endpoint_in_etcd: bool = False) -> Pod:
         mirror=_MIRROR in annotations,
         terminating=terminating,
         created=seconds(meta.creation_timestamp),
-        sandbox=sandbox if len(sandbox) <= _LONGEST_SANDBOX else "",
+        sandbox=sandbox if len(sandbox) <= LONGEST_SANDBOX else "",
         claims=claims,
         reported=reported,
         annotated=annotated,

@@ -13,14 +13,13 @@ from msgspec.structs import replace
 from ipamgc.core.addresses import Address, format_address
 from ipamgc.core.model import Pod
 from ipamgc.datastore.decoders.metadata import CALICO, listed_addresses
+from ipamgc.datastore.decoders.pods import LONGEST_SANDBOX
 from ipamgc.datastore.etcd import keys
 from ipamgc.datastore.etcd.nodes import Hosts
 from ipamgc.datastore.etcd.wire import Entry
 from ipamgc.kube.lists import Sink
 
 _BATCH = 500
-# No handle is longer than an object's name.
-_LONGEST_SANDBOX = 253
 
 
 class _Spec(Struct, gc=False):
@@ -52,7 +51,7 @@ def decode_endpoint(host: str, value: bytes) -> Endpoint:
         spec = _decode(value).spec
     except (ValueError, RecursionError):
         return Endpoint(_digest(host), "", None)
-    sandbox = spec.containerID if len(spec.containerID) <= _LONGEST_SANDBOX else ""
+    sandbox = spec.containerID if len(spec.containerID) <= LONGEST_SANDBOX else ""
     addresses = ",".join(network.partition("/")[0] for network in spec.ipNetworks or ())
     return Endpoint(_digest(host), sandbox, addresses)
 
