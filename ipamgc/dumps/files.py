@@ -13,7 +13,7 @@ from xopen import xopen
 from ipamgc.dumps import limits
 from ipamgc.dumps.limits import DumpError
 
-_CHUNK_CHARS = 1 << 15
+_CHUNK_CHARS = 1 << 17
 _LOOKS_LIKE_JSON = re.compile(r'\s*(\{\s*("|\}|$)|\[\s*(\{\s*"|\[|\]|$))')
 # What `2>&1`, `cluster-info dump` and pasting into a ticket put between the objects.
 _NOT_DATA = re.compile(
@@ -92,8 +92,8 @@ class Text:
         )
 
     def _next_chunk(self) -> str:
-        # The JSON parser scans an unfinished string again with each chunk, so they grow with it.
-        size = max(_CHUNK_CHARS, self.object_chars // 16)
+        # The JSON parser scans an unfinished value again with each chunk, so they grow with it.
+        size = max(_CHUNK_CHARS, self.object_chars // 4)
         while raw := self._stream.read(size) + self._stream.readline(_CHUNK_CHARS):
             # Files that were joined with `cat` each bring their byte order mark.
             lines = ("\n" if self._last_char == "\n" else " ") + raw.replace("\ufeff", "")

@@ -103,6 +103,8 @@ def objects(text: Text, count: Callable[[], None]) -> Iterator[Body]:
             yield from _flatten(_of_list(document, value) if is_item else value, count)
     except RecursionError:
         raise DumpError(f"{text.name}: {limits.TOO_DEEP}") from None
+    except UnicodeError:
+        raise DumpError(f"{text.name}: a \\u escape in it is out of range") from None
     if empty:
         raise DumpError(f"{text.name}: it is empty: did kubectl fail? Save it again, or remove it")
 

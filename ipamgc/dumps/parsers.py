@@ -1,11 +1,11 @@
-"""JSON through ijson, and YAML through PyYAML's composer, one item of a list at a time."""
+"""JSON through json's scanner, and YAML through PyYAML's composer, an item of a list at a time."""
 
+import json
+import re
 from collections.abc import Collection, Iterator
-from decimal import Decimal
-from itertools import chain, islice
+from itertools import accumulate
 from typing import Any, NamedTuple
 
-import ijson  # type: ignore[import-untyped]
 import yaml
 from yaml.composer import Composer, ComposerError
 
@@ -13,7 +13,12 @@ from ipamgc.dumps import limits
 from ipamgc.dumps.files import Text
 from ipamgc.dumps.limits import MAX_DEPTH, MAX_OBJECT_VALUES, TOO_DEEP, TOO_LARGE, DumpError
 
-_NESTING = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
+_SPACE = re.compile(r"\s*")
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
+# Turns each bracket into 1 or -1, and drops all else.
+_STEPS = bytes.maketrans(b"[{]}", b"\1\1\xff\xff"), bytes({*range(256)} - {*b"[{]}"})
+# A fault this near the end of what has been read may only be a token that goes on.
+_LONGEST_TOKEN = 12
 _TAG = "tag:yaml.org,2002:"
 _LONGEST_NUMBER = 64
 _MAX_UNFOLDED_CHARS = 1 << 30
@@ -30,97 +35,112 @@ class Piece(NamedTuple):
     document: dict[str, Any]
 
 
-def _json_events(text: Text) -> Iterator[list[tuple[str, Any]]]:
-    events = ijson.sendable_list()
-    # With use_float, ijson would refuse the sequence numbers above 2**63.
-    parser = ijson.basic_parse_coro(events, multiple_values=True)
-    line, column, chunk = 1, 1, ""
-
-    def after(part: str) -> tuple[int, int]:
-        lines = part.count("\n")
-        return line + lines, len(part) - part.rfind("\n") if lines else column + len(part)
-
-    try:
-        while chunk := text.read():
-            parser.send(chunk.encode())
-            yield events
-            events.clear()
-            line, column = after(chunk)
-        parser.close()
-    except ijson.JSONError as error:
-        # ijson gives no position, but quotes the text around the fault, which is in column 40.
-        problem, quote, *_ = *str(error).splitlines(), ""
-        start = chunk.replace("\n", " ").find(quote.strip())
-        at = start + len(quote[:40].lstrip()) - 1 if start >= 0 else 0
-        problem = problem if chunk else "the file ends here: was it cut short?"
-        raise text.error(*after(chunk[:at]), f"not valid JSON: {problem}") from None
-    except (SystemError, ValueError, ArithmeticError):
-        raise DumpError(f"{text.name}: a number or a \\u escape in it is out of range") from None
-
-
-def _number(value: Decimal) -> float:
-    number = float(value)
+def _number(text: str) -> float:
+    number = float(text)
     return int(number) if number.is_integer() else number
+
+
+_scan = json.JSONDecoder(parse_float=_number).raw_decode
+
+
+def _excess(source: str) -> str:
+    steps = memoryview(source.encode().translate(*_STEPS)).cast("b")
+    too_deep = max(accumulate(steps), default=0) > MAX_DEPTH
+    return TOO_DEEP if too_deep else TOO_LARGE * (source.count(",") > MAX_OBJECT_VALUES)
+
+
+class _Json:
+    """Steps through a document and its lists. Anything inside those is scanned whole."""
+
+    def __init__(self, text: Text) -> None:
+        self._text, self._buffer, self._at = text, "", 0
+        # Where the buffer begins.
+        self._line = self._column = 1
+
+    def _place(self, at: int) -> tuple[int, int]:
+        lines = self._buffer.count("\n", 0, at)
+        return self._line + lines, at - self._buffer.rfind(
+            "\n", 0, at
+        ) if lines else self._column + at
+
+    def _read_more(self) -> bool:
+        self._line, self._column = self._place(self._at)
+        more = self._text.read()
+        self._buffer, self._at = self._buffer[self._at :] + more, 0
+        # Brackets and commas inside strings do not count, but taking strings out is slow.
+        if _excess(self._buffer) and (problem := _excess(_STRING.sub("", self._buffer))):
+            raise DumpError(f"{self._text.name}: {problem}")
+        return bool(more)
+
+    def _fault(self, at: int, problem: str) -> DumpError:
+        problem = problem if at < len(self._buffer) else "the file ends here: was it cut short?"
+        return self._text.error(*self._place(at), f"not valid JSON: {problem}")
+
+    def peek(self) -> str:
+        """The next character but white space, or nothing at the end."""
+        while True:
+            space = _SPACE.match(self._buffer, self._at)
+            self._at = space.end() if space else self._at
+            if self._at < len(self._buffer) or not self._read_more():
+                return self._buffer[self._at : self._at + 1]
+
+    def expect(self, marks: str) -> str:
+        if (mark := self.peek()) not in [*marks]:
+            raise self._fault(self._at, f"expecting {' or '.join(marks)}")
+        self._at += 1
+        return mark
+
+    def value(self) -> Any:
+        self.peek()
+        while True:
+            try:
+                value, end = _scan(self._buffer, self._at)
+            except json.JSONDecodeError as error:
+                left, in_string = len(self._buffer) - error.pos, error.msg.startswith("Unterm")
+                if not ((in_string or left < _LONGEST_TOKEN) and self._read_more()):
+                    at = len(self._buffer) - (0 if in_string else left)
+                    raise self._fault(at, error.msg) from None
+            except ValueError:
+                raise DumpError(f"{self._text.name}: a number in it is out of range") from None
+            else:
+                # A number may go on in the next chunk.
+                length, may_go_on = end - self._at, len(self._buffer) - end < _LONGEST_TOKEN
+                if not (may_go_on and type(value) in (int, float) and self._read_more()):
+                    self._at += length
+                    return value
+
+    def members(self) -> Iterator[str | None]:
+        """The keys of a mapping, or None for each item of a list. The caller takes each value."""
+        closing = "}" if self.expect("{[") == "{" else "]"
+        mark = self.expect(closing) if self.peek() == closing else ","
+        while mark == ",":
+            key = str(self.value()) if closing == "}" else None
+            if key is not None:
+                self.expect(":")
+            yield key
+            mark = self.expect("," + closing)
 
 
 def json_pieces(text: Text, lists: Collection[str] = ("items",)) -> Iterator[Piece]:
     """Where one of `lists` is a mapping, its items are (name, value)."""
-    events = chain.from_iterable(_json_events(text))
-    left = MAX_OBJECT_VALUES
-
-    def build(first: tuple[str, Any]) -> Any:
-        nonlocal left
-        # ijson has a builder, which takes twice as long.
-        top: Any = {}
-        current, key, outer = top, None, list[Any]()
-        for event, value in islice(chain([first], events), max(left, 0)):
-            left -= 1
-            if event == "map_key":
-                key = value
-                continue
-            if (step := _NESTING.get(event, 0)) < 0:
-                current = outer.pop()
-            else:
-                if step:
-                    value = {} if event == "start_map" else []
-                elif type(value) is Decimal:
-                    value = _number(value)
-                if type(current) is dict:
-                    current[key] = value
-                else:
-                    current.append(value)
-                if step:
-                    outer.append(current)
-                    current = value
-                    if len(outer) > MAX_DEPTH:
-                        raise DumpError(f"{text.name}: {TOO_DEEP}")
-            if not outer:
-                return top[None]
-        raise DumpError(f"{text.name}: {TOO_LARGE}")
+    reader = _Json(text)
 
     def items(key: str, document: dict[str, Any]) -> Iterator[Piece]:
-        nonlocal left
-        document[key], outer = [], left
-        while _NESTING.get((first := next(events))[0]) != -1:
-            text.object_chars, left = 0, MAX_OBJECT_VALUES
-            item = (first[1], build(next(events))) if first[0] == "map_key" else build(first)
-            yield Piece(item, key, document)
-        left = outer
+        document[key] = []
+        for name in reader.members():
+            text.object_chars, value = 0, reader.value()
+            yield Piece(value if name is None else (name, value), key, document)
 
-    for event, _ in events:
+    while opening := reader.peek():
         document: dict[str, Any] = {}
-        text.object_chars, left = 0, MAX_OBJECT_VALUES
-        if event == "start_array":
+        text.object_chars = 0
+        if opening == "[":
             yield from items("items", document)
-        elif event == "start_map":
-            while (key := next(events)[1]) is not None:
-                first = next(events)
-                if first[0] in _NESTING and key in lists and key not in document:
-                    yield from items(key, document)
-                else:
-                    document[key] = build(first)
-        else:
-            raise text.not_kubectl()
+        for key in map(str, reader.members()) if opening != "[" else ():
+            if key in lists and key not in document and reader.peek() in ("[", "{"):
+                yield from items(key, document)
+            else:
+                document[key] = reader.value()
         yield Piece(document, None, document)
 
 
