@@ -35,6 +35,10 @@ class GoneError(ConflictError):
     """What was to be written has been deleted."""
 
 
+class DiskError(Exception):
+    """The cache's temporary file has failed, and the cache with it. The next is made in memory."""
+
+
 class GateShutError(Exception):
     """No writing now. The message says why."""
 

@@ -28,6 +28,8 @@ def apply() -> None:
         return
     # 0.2 s a command: Python would search every object for cycles as it exits.
     atexit.register(gc.freeze)
+    # 0.4 s in a dump of 87 MB: at the default of 700, one pod's JSON starts a collection.
+    gc.set_threshold(5000)
     # 3.9 MiB: asyncio gives each TLS connection 256 KiB, and most of ours are idle watches.
     importlib.import_module("asyncio.sslproto").SSLProtocol.max_size = 64 << 10
     _import_aiohttp()

@@ -3,7 +3,7 @@
 import asyncio
 import random
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import suppress
 from typing import TypeVar
 
@@ -68,18 +68,22 @@ class RateLimit:
                 await asyncio.sleep(self._last_turn - now)
 
 
-class TimeSlice:
-    """Lets long work yield to the event loop by time spent, whatever an item costs."""
+SLICE_SECONDS = 0.01
 
-    SLICE_SECONDS = 0.01
 
-    def __init__(self) -> None:
-        self._until = time.monotonic() + self.SLICE_SECONDS
-
-    async def yield_if_spent(self) -> None:
-        if time.monotonic() > self._until:
+async def paced(items: Iterable[T]) -> AsyncIterator[T]:
+    """Lets a long loop yield to the event loop by time spent, whatever an item costs."""
+    until = time.monotonic() + SLICE_SECONDS
+    for item in items:
+        yield item
+        if time.monotonic() > until:
             await asyncio.sleep(0)
-            self._until = time.monotonic() + self.SLICE_SECONDS
+            until = time.monotonic() + SLICE_SECONDS
+
+
+async def collect_paced(steps: Iterable[T | None]) -> list[T]:
+    """A step of None is only a place to pause."""
+    return [step async for step in paced(steps) if step is not None]
 
 
 # Requests in flight, besides watches and the Lease.

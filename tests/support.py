@@ -45,7 +45,7 @@ def verdicts(world, vms_gone=()):
     judge = Judge(cache)
     return {
         format_address(booking.address): (verdict.outcome.value, verdict.reason, verdict.rule)
-        for block in judge.blocks(cache.block_table.names())
+        for block in cache.blocks()
         for booking in bookings(block)
         for verdict in [judge.verdict(booking)]
     }

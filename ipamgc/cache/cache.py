@@ -6,16 +6,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ipamgc.cache.blocks import BlockTable, HandleTable
-from ipamgc.cache.namespaces import NamespaceTable
+from ipamgc.cache.blocks import BlockTable
 from ipamgc.cache.pods import PodTable
-from ipamgc.cache.tables import Listener, PlainTable, Table
 from ipamgc.core.addresses import LAST_ADDRESS, Address, Span, SpanSet, block_name
-from ipamgc.core.allocator.cluster import BlockUse
 from ipamgc.core.model import (
     NOT_IN_DUMP,
     Affinity,
     Block,
+    BlockUse,
     Claim,
     ClusterInfo,
     Handle,
@@ -31,6 +29,7 @@ from ipamgc.core.model import (
 )
 from ipamgc.core.pools import Pools, block_name_at, block_span_at, pool_of
 from ipamgc.core.view import Claims
+from ipamgc.tables import Listener, PlainTable, StoredTable, Table, unheard
 
 # Nodes are indexed by the 64-address range, the usual block, that each tunnel address is in.
 _RANGE_BITS = 6
@@ -40,36 +39,22 @@ def _claim_ranges(node: Node) -> set[int]:
     return {address >> _RANGE_BITS for address in node.claims}
 
 
+def _affine_block(affinity: Affinity) -> list[str]:
+    return [intern(block_name(affinity.cidr))]
+
+
 class Cache:
-    def __init__(
-        self, listener: Listener = lambda kind, old, new: None, workloads_of: "Cache | None" = None
-    ) -> None:
-        """`workloads_of` lends its pods, nodes and namespaces, for a dump of both API groups."""
-        self.pod_table: PodTable = workloads_of.pod_table if workloads_of else PodTable(listener)
-        self.node_table: PlainTable[Node] = (
-            workloads_of.node_table
-            if workloads_of
-            else PlainTable(ObjectKind.NODE, listener, _claim_ranges)
-        )
-        self.namespace_table: NamespaceTable = (
-            workloads_of.namespace_table if workloads_of else NamespaceTable(listener)
-        )
-
-        def block_changed(kind: ObjectKind, old: Block | None, new: Block | None) -> None:
-            self.handle_table.follow(old, new)
-            listener(kind, old, new)
-
-        self.block_table = BlockTable(block_changed)
-        self.handle_table: HandleTable = HandleTable(listener, self.block_table)
-        self.affinity_table = PlainTable[Affinity](
-            ObjectKind.AFFINITY, listener, lambda affinity: [intern(block_name(affinity.cidr))]
-        )
+    def __init__(self, listener: Listener[Any] = unheard) -> None:
+        self.pod_table = PodTable(listener)
+        self.node_table = PlainTable[Node](ObjectKind.NODE, listener, _claim_ranges)
+        self.namespace_table = StoredTable(ObjectKind.NAMESPACE, Namespace, listener)
+        self.block_table = BlockTable(listener)
+        self.handle_table = StoredTable(ObjectKind.HANDLE, Handle, listener)
+        self.affinity_table = PlainTable[Affinity](ObjectKind.AFFINITY, listener, _affine_block)
         self.pool_table = PlainTable[Pool](ObjectKind.POOL, listener)
         self.reservation_table = PlainTable[Reservation](ObjectKind.RESERVATION, listener)
         self.ipam_config_table = PlainTable[IpamConfig](ObjectKind.IPAM_CONFIG, listener)
         self.info_table = PlainTable[ClusterInfo](ObjectKind.INFO, listener)
-        self.tables: list[Table[Any]] = [t for t in vars(self).values() if isinstance(t, Table)]
-        self._by_kind = {table.kind: table for table in self.tables}
         # Kinds that a Role or a dump keeps from us: their empty tables prove nothing.
         self.unseen: set[ObjectKind] = set()
         # Namespaces whose pods a dump left out.
@@ -81,6 +66,8 @@ class Cache:
         # What is not watched either, and is put here by whoever reads it.
         self.silent_nodes: dict[str, str] = {}
         self.installation = Installation()
+        # Nodes where a pod, now gone, had an address that is allocated to another node.
+        self.used_elsewhere: dict[Address, tuple[str, ...]] = {}
         # Why Calico's IPAM does not serve this cluster's pods, as of the last survey.
         self.other_ipam = ""
 
@@ -89,7 +76,12 @@ class Cache:
         return self
 
     def table(self, kind: ObjectKind) -> Table[Any]:
-        return self._by_kind[kind]
+        table: Table[Any] = getattr(self, f"{kind.name.lower()}_table")
+        return table
+
+    @property
+    def tables(self) -> list[Table[Any]]:
+        return [*map(self.table, ObjectKind)]
 
     def close(self) -> None:
         for table in self.tables:
@@ -119,10 +111,14 @@ class Cache:
         block = self.block_table.get(name)
         return block and self.with_overlap(block)
 
+    def blocks(self) -> Iterator[Block]:
+        """In order of address."""
+        return filter(None, (self.block(use.name) for use in self.block_uses()))
+
     def with_overlap(self, block: Block) -> Block:
         span = block.span
         if span and not block.problem:
-            for other in self.block_table.overlapping(span):
+            for other in self.blocks_overlapping(span):
                 if other != block.name:
                     return replace(block, problem=f"overlaps block {other}", overlaps=True)
         return block
@@ -134,7 +130,11 @@ class Cache:
         return self.affinity_table.get(name)
 
     def missing_handles(self, names: Collection[str]) -> set[str]:
-        return self.handle_table.missing(names)
+        return set(self.handle_table.absent([*names]))
+
+    def unmentioned_handles(self) -> Iterator[list[str]]:
+        """In batches, so that the tables may change meanwhile."""
+        return map(self.block_table.unmentioned, self.handle_table.name_batches())
 
     def affinities_of(self, block: str) -> tuple[Affinity, ...]:
         return self.affinity_table.find(block)
@@ -173,31 +173,34 @@ class Cache:
     def namespaces(self) -> Iterable[Namespace] | None:
         """None if they cannot be seen. Every cluster has some, so that includes seeing none."""
         seen = self.namespace_table.count and ObjectKind.NAMESPACE not in self.unseen
-        return self.namespace_table if seen else None
+        return filter(None, map(self.namespace, self.namespace_table.names())) if seen else None
 
-    def block_uses(self) -> Iterator[BlockUse]:
-        return self.block_table.uses()
+    def absent_namespaces(self, names: Collection[str]) -> list[str]:
+        return self.namespace_table.absent(sorted(names)) if names and self.namespaces() else []
+
+    def block_uses(self) -> list[BlockUse]:
+        return sorted(self.block_table.uses.values(), key=lambda use: use.span or ())
 
     def reserved(self) -> list[Span]:
         return [span for held in self.reservations() for span in held.spans]
 
     def blocks_with_handle(self, name: str) -> list[str]:
-        return self.block_table.mentioning("handle", name)
+        return self.block_table.mentioning(ObjectKind.HANDLE, name)
 
     def blocks_with_pod(self, name: str) -> list[str]:
-        return self.block_table.mentioning("pod", name)
+        return self.block_table.mentioning(ObjectKind.POD, name)
 
     def blocks_with_node(self, name: str) -> list[str]:
-        return self.block_table.mentioning("node", name)
+        return self.block_table.mentioning(ObjectKind.NODE, name)
 
     def pods_in_sandbox(self, sandbox: str) -> list[str]:
         return self.pod_table.names_in_sandbox(sandbox) if sandbox else []
 
     def blocks_overlapping(self, span: Span) -> list[str]:
-        return self.block_table.overlapping(span)
+        return self.block_table.by_network.overlapping(span)
 
     def blocks_at(self, address: Address) -> list[str]:
-        return self.block_table.overlapping(Span(address, address))
+        return self.block_table.by_network.covering(Span(address, address))
 
 
 def missing_block_at(cache: Cache, address: Address) -> str:
@@ -206,7 +209,7 @@ def missing_block_at(cache: Cache, address: Address) -> str:
 
 def missing_blocks(cache: Cache) -> Iterator[str]:
     """For a full scan: the name of each block that would hold a claimed address that none does."""
-    blocks = SpanSet(cache.block_table.spans())
+    blocks = SpanSet(cache.block_table.by_network.spans)
     pools = SpanSet(pool.span for pool in cache.pools() if pool.span)
     for address in [a for node in cache.node_table.records.values() for a in node.claims]:
         if pools.holds(address) and not blocks.holds(address):

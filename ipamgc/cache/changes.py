@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from ipamgc.cache.cache import Cache, missing_block_at
 from ipamgc.core.addresses import Address, Span, block_name
 from ipamgc.core.ledger import Area
-from ipamgc.core.model import Affinity, Block, Handle, Namespace, Node, ObjectKind, Pod, Record
+from ipamgc.core.model import Affinity, Block, Handle, Namespace, Node, Pod, Record
+from ipamgc.core.view import Lookups, bookings
 
 # Past this, tracking each change costs more than one full scan.
 _MOST_DIRTY = 20_000
@@ -45,17 +46,17 @@ class Changes:
         # In poll mode: addresses booked or freed since the pods were listed, so not yet judgeable.
         self.newer_than_pods: set[Address | None] | None = None
         self._loading = True
-        self._by_kind: dict[ObjectKind, Callable[[Any, Any], None]] = {
-            ObjectKind.POD: self._pod,
-            ObjectKind.NODE: self._node,
-            ObjectKind.NAMESPACE: self._namespace,
-            ObjectKind.BLOCK: self._block,
-            ObjectKind.HANDLE: self._handle,
-            ObjectKind.AFFINITY: self._affinity,
+        self._by_kind: dict[type, Callable[[Any, Any], None]] = {
+            Pod: self._pod,
+            Node: self._node,
+            Namespace: self._namespace,
+            Block: self._block,
+            Handle: self._handle,
+            Affinity: self._affinity,
         }
 
-    def _note(self, kind: ObjectKind, old: Record | None, new: Record | None) -> None:
-        self._by_kind.get(kind, self._anything)(old, new)
+    def _note(self, old: Record | None, new: Record | None) -> None:
+        self._by_kind.get(type(new or old), self._anything)(old, new)
 
     def take(self) -> Dirty:
         dirty, self._dirty, self._loading = self._dirty, Dirty(), False
@@ -109,12 +110,22 @@ class Changes:
             return
         pod = new or old
         assert pod
+        if old:
+            self._note_former_user(old, new)
         blocks = {*self.cache.blocks_with_pod(pod.name), *self._claimed_blocks(old, new)}
         if blocks:
             self._dirty.blocks |= blocks
             if new:
                 self._observer.pod_changed(new, blocks)
         self._done()
+
+    def _note_former_user(self, old: Pod, new: Pod | None) -> None:
+        """Its container may run on, and no object says where, unless the allocation does."""
+        had = {*old.reported, *old.claims[: 2 * old.no_ipam]}
+        for address in had.difference(new.claims if new and new.node == old.node else ()):
+            if any(b.allocation.node != old.node for b in Lookups(self.cache).bookings_at(address)):
+                nodes = self.cache.used_elsewhere.get(address, ())
+                self.cache.used_elsewhere[address] = tuple(sorted({*nodes, old.node}))
 
     def _node(self, old: Node | None, new: Node | None) -> None:
         if self._loading:
@@ -142,6 +153,10 @@ class Changes:
         changed = {*(old.allocations if old else ())} ^ {*(new.allocations if new else ())}
         if self.newer_than_pods is not None and (span := versions[0].span):
             self.newer_than_pods.update(span.first + a.ordinal for a in changed)
+        if old and self.cache.used_elsewhere:
+            remaining = {booking.address for booking in bookings(new)} if new else set()
+            for address in {booking.address for booking in bookings(old)} - remaining:
+                self.cache.used_elsewhere.pop(address, None)
         dirty = self._dirty
         dirty.blocks.add(versions[0].name)
         dirty.nodes.update(a.node for a in changed)

@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
-from ipamgc.cache.blocks import nodes_of
 from ipamgc.cache.cache import Cache
 from ipamgc.core.addresses import Span
 from ipamgc.core.model import Affinity, Block, Claim, Handle, Node, ObjectKind, Pod
@@ -78,10 +77,8 @@ class FreshView:
                 for address in node.claims:
                     self._claims[address].append(Claim("", node.name))
             case Block() as block:
-                for allocation in block.allocations:
-                    self._blocks[ObjectKind.POD, allocation.pod].add(block.name)
-                for name in nodes_of(block):
-                    self._blocks[ObjectKind.NODE, name].add(block.name)
+                for mention in block.mentions:
+                    self._blocks[mention].add(block.name)
 
     def _record(self, kind: ObjectKind, name: str) -> Any:
         if (kind, name) in self._read:

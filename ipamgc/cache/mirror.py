@@ -5,20 +5,16 @@ import math
 from collections.abc import Callable, Container
 from contextlib import suppress
 from enum import Enum
-from typing import Any, NoReturn
-
-import structlog
 
 from ipamgc.cache import usability
+from ipamgc.cache.cache import Cache
 from ipamgc.cache.changes import Changes, Dirty, Observer
-from ipamgc.cache.tables import Table
 from ipamgc.core.addresses import Address
 from ipamgc.core.model import ObjectKind
 from ipamgc.datastore.protocol import OPTIONAL_KINDS, Datastore, Feed
 from ipamgc.errors import RequestError
+from ipamgc.kube.follower import Follower
 from ipamgc.timing import Backoff, monotonic
-
-log = structlog.get_logger()
 
 # Kubernetes deletes a deleted node's pods about a minute later; until then we ask again.
 _ASK_AGAIN_SECONDS = (1, 30)
@@ -26,41 +22,26 @@ _ASK_AGAIN_SECONDS = (1, 30)
 POLLING = "listing"
 
 
-class Relister:
+class Relister(Follower):
     """Stands in for a feed where we may not watch: it lists whenever it must be current."""
 
-    def __init__(self, store: Datastore, table: Table[Any], changed: asyncio.Event) -> None:
-        self.problem = "not listed yet"
-        self.error: RequestError | None = None
-        self.lists = 0
-        self.current_as_of = float("-inf")
-        self._store, self._table, self._changed = store, table, changed
+    def __init__(
+        self, store: Datastore, kind: ObjectKind, cache: Cache, changed: asyncio.Event
+    ) -> None:
+        super().__init__(kind.value, changed, optional=kind in OPTIONAL_KINDS)
+        self._store, self._kind, self._cache = store, kind, cache
 
-    async def run(self) -> NoReturn:
-        backoff = Backoff()
-        while True:
-            await self.current(monotonic())
-            await (asyncio.sleep(backoff.next_delay()) if self.problem else asyncio.Future())
+    async def list_once(self) -> None:
+        await self._store.load(self._kind, self._cache.table(self._kind))
+        self._check_at = math.inf
 
-    async def current(self, moment: float) -> None:
-        if self.current_as_of < moment:
-            try:
-                await self._list()
-            except RequestError as error:
-                self._failed(error)
+    async def _catch_up(self) -> None:
+        await self._list_anew()
 
-    async def _list(self) -> None:
-        began = monotonic()
-        await self._store.load(self._table.kind, self._table)
-        self.lists += 1
-        self.current_as_of, self.problem, self.error = began, "", None
-        self._changed.set()
-
-    def _failed(self, error: RequestError) -> None:
-        log.warning(f"cannot list {self._table.label}", error=str(error))
-        if self.problem:
-            self.problem, self.error = str(error), error
-            self._changed.set()
+    async def _follow_changes(self) -> None:
+        self._set_problem("")
+        async with self._until_needed():
+            await asyncio.Future()
 
 
 class PodPoller(Relister):
@@ -73,59 +54,43 @@ class PodPoller(Relister):
         changed: asyncio.Event,
         interval: Callable[[], float],
     ) -> None:
-        super().__init__(store, changes.cache.pod_table, changed)
-        self._cache, self._changes, self._interval = changes.cache, changes, interval
-        self._finished_at = self._hurried_at = float("-inf")
-        self._hurry = False
+        super().__init__(store, ObjectKind.POD, changes.cache, changed)
+        self._changes, self._interval = changes, interval
+        self._finished_at = self._hurried_at = self._ask_at = -math.inf
         self._deleted_nodes: set[str] = set()
-        self._ask_at = 0.0
         self._ask_backoff = Backoff(*_ASK_AGAIN_SECONDS)
-        self._wake = asyncio.Event()
 
     def node_deleted(self, name: str) -> None:
         self._deleted_nodes.add(name)
         self._ask_backoff.reset()
-        self._ask_at = 0.0
-        self._wake.set()
+        self._ask_at = -math.inf
+        self.wake()
 
     def hurry(self) -> None:
         """Bring the next list forward, at most once an interval."""
         if monotonic() >= self._hurried_at + self._interval():
-            self._hurried_at, self._hurry = monotonic(), True
-            self._wake.set()
+            self._hurried_at = self._check_at = monotonic()
+            self.wake()
 
-    def reschedule(self) -> None:
-        self._wake.set()
-
-    async def run(self) -> NoReturn:
-        backoff = Backoff()
-        while True:
-            self._wake.clear()
-            try:
-                if self.problem or self._hurry or monotonic() >= self._next_poll():
-                    await self._poll()
-                elif self._deleted_nodes and monotonic() >= self._ask_at:
-                    await self._ask_for_deleted_nodes()
-                else:
-                    ask_at = self._ask_at if self._deleted_nodes else self._next_poll()
-                    with suppress(TimeoutError):
-                        async with asyncio.timeout_at(min(self._next_poll(), ask_at)):
-                            await self._wake.wait()
-                backoff.reset()
-            except RequestError as error:
-                self._failed(error)
-                await asyncio.sleep(backoff.next_delay())
-
-    def _next_poll(self) -> float:
-        return self._finished_at + self._interval()
-
-    async def _poll(self) -> None:
-        self.problem, self._hurry = self.problem or POLLING, False
+    async def list_once(self) -> None:
+        self._set_problem(self.problem or POLLING, self.error)
         # No pass runs until this list is done, so what came before it need not be remembered.
         self._changes.newer_than_pods = set()
-        await self._list()
+        await super().list_once()
         self._finished_at = monotonic()
         self._changes.mark_everything()
+
+    async def _follow_changes(self) -> None:
+        self._set_problem("")
+        poll_at = self._finished_at + self._interval()
+        ask_at = self._ask_at if self._deleted_nodes else math.inf
+        if monotonic() >= poll_at:
+            await self._list_anew()
+        elif monotonic() >= ask_at:
+            await self._ask_for_deleted_nodes()
+        else:
+            async with self._until_needed():
+                await asyncio.sleep(min(poll_at, ask_at) - monotonic())
 
     async def _ask_for_deleted_nodes(self) -> None:
         pods = self._cache.pod_table
@@ -173,7 +138,7 @@ class Mirror:
         self._feeds: dict[ObjectKind, Feed] = {}
         for kind in store.kinds:
             if following is Following.RELIST:
-                self._feeds[kind] = Relister(store, self.cache.table(kind), changed)
+                self._feeds[kind] = Relister(store, kind, self.cache, changed)
             elif following is Following.POLL and kind is ObjectKind.POD:
                 self._poller = PodPoller(store, self._changes, changed, full_scan_interval)
                 self._feeds[kind] = self._poller
@@ -246,7 +211,7 @@ class Mirror:
 
     def interval_changed(self) -> None:
         if self._poller:
-            self._poller.reschedule()
+            self._poller.wake()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
@@ -272,9 +237,7 @@ class Mirror:
 
     async def _follow(self, feed: Feed) -> None:
         # Blocks first: the pod of every allocation that we then hold is in the list, or gone.
-        # A handle takes less memory if its block is there already.
-        waits = feed in (self._poller, self._feeds[ObjectKind.HANDLE])
-        while waits and not self._feeds[ObjectKind.BLOCK].lists:  # noqa: ASYNC110
+        while feed is self._poller and not self._feeds[ObjectKind.BLOCK].lists:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
         await feed.run()
 

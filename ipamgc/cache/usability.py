@@ -17,8 +17,6 @@ CANAL = (
     "This is a Canal cluster: Flannel and host-local give pods their addresses, and Calico only "
     "enforces policy, so there is nothing to collect: look in each node's /var/lib/cni/networks"
 )
-# Enough pods to tell which IPAM serves a cluster that has no block.
-_SAMPLE = 100
 LOCKED = "Calico's datastore is locked (datastoreReady is false): unlock it when you are ready"
 
 
@@ -43,7 +41,7 @@ def other_ipam(cache: Cache) -> str:
         return CANAL
     if cache.installation.host_local:
         return HOST_LOCAL
-    pods = cache.pod_table.sample_of_claimants(_SAMPLE)
+    pods = cache.pod_table.sample_of_claimants()
     # A majority, since any pod's owner can write the annotation.
     annotated = [pod for pod in pods if pod.annotated]
     if not has_ipam and pods and len(annotated) * 2 <= len(pods):

@@ -292,5 +292,5 @@ class Advisor:
 
     @cached_property
     def _one_pod_of_each_place(self) -> list[Pod]:
-        plain = (p for p in self._cache.pod_table.named("") if p.reported and not p.names_pools)
+        plain = (p for p in self._cache.pod_table.starting("") if p.reported and not p.names_pools)
         return [*{(pod.namespace, pod.node): pod for pod in plain}.values()]

@@ -250,13 +250,13 @@ def _fullest_nodes(snapshot: Snapshot, most: int) -> list[NodeRow]:
 
 
 def _blocks(cache: Cache) -> Iterator[BlockRow]:
-    for block in filter(None, map(cache.block, cache.block_table.names())):
+    for block in cache.blocks():
         size = block.span.size if block.span else 0
         yield BlockRow(block.cidr, block.affinity, size, len(block.allocations))
 
 
 def _borrowed(cache: Cache) -> Iterator[BorrowedRow]:
-    for block in filter(None, map(cache.block, cache.block_table.names())):
+    for block in cache.blocks():
         for _, address, held in bookings(block):
             if held.node and held.node != block.host:
                 yield BorrowedRow(format_address(address), held.node, held.pod, block.host)

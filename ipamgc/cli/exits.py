@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from ipamgc.errors import ApiError, RequestError, SetupError
+from ipamgc.errors import ApiError, DiskError, RequestError, SetupError
 
 FINDINGS = 1
 COULD_NOT = 2
@@ -41,6 +41,8 @@ def describe(error: BaseException, command: str = "") -> str:
         return error.with_advice + (_ROLES.get(command, "") if forbidden else "")
     if isinstance(error, SetupError | click.ClickException):
         return str(error)
+    if isinstance(error, DiskError):
+        return f"A temporary file failed ({error}): make room, or set TMPDIR to another folder"
     if isinstance(error, MemoryError):
         return "Out of memory"
     if isinstance(error, OSError) and error.strerror:

@@ -51,9 +51,10 @@ class Selection:
         for node in sorted(self.nodes - {affinity.node for affinity in cache.affinities()}):
             if not cache.node(node) and not cache.blocks_with_node(node):
                 raise SetupError(f"No Node, block or allocation has the name {node!r}: check it")
-        for name in sorted(self.scope.namespaces - {f.namespace for f in findings}):
-            if cache.namespaces() is not None and not cache.namespace(name):
-                raise SetupError(f"No Namespace or leak has the name {name!r}: check it")
+        for name in cache.absent_namespaces(
+            self.scope.namespaces - {f.namespace for f in findings}
+        ):
+            raise SetupError(f"No Namespace or leak has the name {name!r}: check it")
         guid = cache.info.guid if cache.info else ""
         if self.suspects and guid and self.suspects.cluster_guids - {guid}:
             raise SetupError("The report is from another cluster (its clusterGUID differs)")

@@ -1,6 +1,7 @@
 """One look at a cluster or a dump, with no watch: what every command starts from."""
 
 import asyncio
+import itertools
 import sys
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Sequence
@@ -107,7 +108,7 @@ class Snapshot:
     @cached_property
     def calico_nodes(self) -> dict[str, Pod]:
         """The pods of calico-node, by node."""
-        pods = self.cache.pod_table.named(*_CALICO_NODE)
+        pods = (pod for prefix in _CALICO_NODE for pod in self.cache.pod_table.starting(prefix))
         return {pod.node: pod for pod in pods if pod.host_network}
 
     def of_kind(self, *kinds: Kind) -> list[Finding]:
@@ -204,12 +205,13 @@ async def _snapshot_cluster(
 
 
 async def load_store(store: Datastore, show: Progress) -> Snapshot:
-    cache = Cache()
+    listed, loading = itertools.count(1), True
+    cache = Cache(lambda old, new: show("objects", next(listed)) if loading else None)
 
     async def load(kinds: Sequence[ObjectKind]) -> None:
         for kind in kinds:
             try:
-                await store.load(kind, cache.table(kind), partial(show, kind.value))
+                await store.load(kind, cache.table(kind))
             except RequestError as error:
                 if not (kind in OPTIONAL_KINDS and error.is_denied):
                     raise
@@ -219,7 +221,7 @@ async def load_store(store: Datastore, show: Progress) -> Snapshot:
     handles = store.kinds.index(ObjectKind.HANDLE)
     await load(store.kinds[:handles])
     await for_each([[ObjectKind.HANDLE], store.kinds[handles + 1 :]], load)
-    cache.installation = store.installation
+    cache.installation, loading = store.installation, False
     # Where blocks are left over, there is at least that to report.
     left_over = cache.block_table.count and not store.installation.host_local
     other_ipam = "" if left_over else usability.other_ipam(cache)

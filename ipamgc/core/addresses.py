@@ -2,12 +2,14 @@
 
 import ipaddress
 import re
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left, bisect_right, insort
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
+T = TypeVar("T")
 Address = int
 
 # Added to every IPv6 address, so that the two families never meet and still sort.
@@ -159,3 +161,38 @@ class SpanSet:
 
     def gaps(self, whole: Span) -> list[Span]:
         return gaps(whole, self.within(whole))
+
+
+class NetworkIndex(Generic[T]):
+    """Things by the network that each covers. Networks either nest or are apart."""
+
+    def __init__(self) -> None:
+        self._by_span: dict[Span, tuple[T, ...]] = {}
+        self._sizes: Counter[int] = Counter()
+        self.spans: list[Span] = []
+
+    def add(self, span: Span, thing: T) -> None:
+        if span not in self._by_span:
+            insort(self.spans, span)
+            self._sizes[span.size] += 1
+        self._by_span[span] = (*self._by_span.get(span, ()), thing)
+
+    def remove(self, span: Span, thing: T) -> None:
+        self._by_span[span] = tuple(other for other in self._by_span[span] if other != thing)
+        if not self._by_span[span]:
+            del self._by_span[span], self.spans[bisect_left(self.spans, span)]
+            self._sizes -= Counter([span.size])
+
+    def covering(self, span: Span) -> list[T]:
+        """A network starts at a multiple of its size, so each size has one place to look."""
+        found: list[T] = []
+        for size in self._sizes:
+            first = span.first - span.first % size
+            if span.last < first + size:
+                found += self._by_span.get(Span(first, first + size - 1), ())
+        return found
+
+    def overlapping(self, span: Span) -> list[T]:
+        start, end = (bisect_left(self.spans, (at,)) for at in (span.first, span.last + 1))
+        inside = (other for other in self.spans[start:end] if other.size < span.size)
+        return self.covering(span) + [thing for other in inside for thing in self._by_span[other]]

@@ -280,6 +280,28 @@ class Block(Record, frozen=True):
     def handle_names(self) -> set[str]:
         return {*self.loose_handles, *[a.stored_as or a.handle for a in self.allocations]} - {""}
 
+    @property
+    def mentions(self) -> list[tuple[ObjectKind, str]]:
+        """The handles, pods and nodes that it names."""
+        named = {
+            ObjectKind.HANDLE: self.handle_names,
+            ObjectKind.POD: {a.pod for a in self.allocations},
+            ObjectKind.NODE: {self.host, *[a.node for a in self.allocations]},
+        }
+        return [(kind, name) for kind, names in named.items() for name in names if name]
+
+
+class BlockUse(NamedTuple):
+    """A block's counts, which are always at hand."""
+
+    name: str
+    span: Span | None
+    host: str
+    # Allocations by the node that they name; "" for those that name none.
+    by_node: dict[str, int]
+    # A tombstone, or malformed.
+    irregular: bool = False
+
 
 class Handle(Record, frozen=True):
     blocks: tuple[str, ...] = ()
@@ -339,8 +361,6 @@ class IpamConfig(Record, frozen=True):
     auto_allocate_blocks: bool = True
     block_limit: int = 20
     cooldown_seconds: int = 0
-    # maxBlocksPerHost as written; 0 where `block_limit` is Calico's default.
-    max_blocks_per_host: int = 0
 
 
 class Installation(NamedTuple):
@@ -359,7 +379,15 @@ class ClusterInfo(Record, frozen=True):
     canal: bool = False
 
 
-def calico_version(info: ClusterInfo | None) -> tuple[int, int]:
-    """Major and minor. Where the cluster does not say, ASSUMED_VERSION."""
-    match = re.match(r"v?(\d{1,4})\.(\d{1,4})", info.calico_version if info else "")
-    return (int(match[1]), int(match[2])) if match else ASSUMED_VERSION
+class Features:
+    """What the cluster's version of Calico does. Where it does not say, ASSUMED_VERSION holds."""
+
+    def __init__(self, info: ClusterInfo | None) -> None:
+        match = re.match(r"v?(\d{1,4})\.(\d{1,4})", info.calico_version if info else "")
+        release = (int(match[1]), int(match[2])) if match else ASSUMED_VERSION
+        self.version_known = bool(match)
+        self.assignment_mode = self.ip_families = release >= (3, 30)
+        self.namespace_selector = self.skips_deleting_pools = release >= (3, 31)
+        self.allocatable_condition = self.reclaims_empty_blocks = release >= (3, 32)
+        self.vm_handles = release >= (3, 32)
+        self.cooldown = self.checks_use_of_fixed_address = release >= (3, 33)

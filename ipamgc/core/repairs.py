@@ -18,12 +18,12 @@ from ipamgc.core.model import (
     Allocation,
     Block,
     Claim,
+    Features,
     Manager,
     Node,
     Owner,
     Pod,
     Pool,
-    calico_version,
 )
 from ipamgc.core.pools import block_span_at, pool_of
 from ipamgc.core.verdicts import Judge, Outcome
@@ -95,6 +95,7 @@ class Repairer:
         self._options, self._handle_name = options, handle_name
         self._unclaimed = _WithoutClaims(judge.view)
         self._places: dict[str, tuple[Claims, dict[Address, Booking]]] = {}
+        self._repairs: dict[Finding, NewAllocation] = {}
         self._networks: dict[tuple[str, str], set[str]] = {}
 
     def refusal(self, finding: Finding) -> str:
@@ -107,6 +108,11 @@ class Repairer:
         return ""
 
     def repair(self, finding: Finding) -> NewAllocation:
+        if finding not in self._repairs:
+            self._repairs[finding] = self._work_out(finding)
+        return self._repairs[finding]
+
+    def _work_out(self, finding: Finding) -> NewAllocation:
         address = finding.address or 0
         pool = pool_of(self._view.pools(), Span(address, address))
         if pool is None:
@@ -146,7 +152,7 @@ class Repairer:
     def _needs_vm_handle(self, pod: Pod) -> bool:
         """From 3.32 a VM's address outlives its pod, and only that Calico can book it so."""
         launcher = pod.manager is Manager.VM or "/virt-launcher-" in pod.name
-        return launcher and calico_version(self._index.info) >= (3, 32)
+        return launcher and Features(self._index.info).vm_handles
 
     def _place(self, name: str, span: Span) -> tuple[Claims, dict[Address, Booking]]:
         if name not in self._places:

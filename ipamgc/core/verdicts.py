@@ -135,11 +135,11 @@ class Judge(Lookups):
         return HELD if self.why_unheard(self.sandbox_node(booking)) else verdict
 
     def sandbox_node(self, booking: Booking) -> Node | None:
-        """The Node where a container may still have the address, unless it is declared dead."""
-        block, _, allocation = booking
-        name = allocation.node or (block.host if allocation.owner is Owner.POD else "")
-        node = self.view.node(name) if name else None
-        return None if node is None or node.fenced else node
+        """A Node where a container may still have the address, unless it is declared dead."""
+        block, address, allocation = booking
+        own = allocation.node or (block.host if allocation.owner is Owner.POD else "")
+        names = filter(None, (*self.view.index.used_elsewhere.get(address, ()), own))
+        return next((node for node in map(self.view.node, names) if node and not node.fenced), None)
 
     def why_unheard(self, node: Node | None) -> str:
         if node is None:

@@ -8,13 +8,17 @@ from ipamgc.core.model import (
     Affinity,
     Allocation,
     Block,
+    BlockUse,
     Claim,
     ClusterInfo,
     Handle,
+    IpamConfig,
+    Namespace,
     Node,
     ObjectKind,
     Pod,
     Pool,
+    Reservation,
 )
 from ipamgc.core.pools import Pools
 
@@ -59,6 +63,7 @@ class Index(Protocol):
 
     # Why each Ready node whose Lease has been read to no avail counts as not heard from.
     silent_nodes: dict[str, str]
+    used_elsewhere: dict[Address, tuple[str, ...]]
 
     @property
     def unseen(self) -> Collection[str]:
@@ -76,6 +81,24 @@ class Index(Protocol):
     def blocks_overlapping(self, span: Span) -> list[str]: ...
 
     def is_reserved(self, address: Address) -> bool: ...
+
+
+class Cluster(View, Index, Protocol):
+    """What the allocator's model reads besides."""
+
+    @property
+    def ipam_config(self) -> IpamConfig: ...
+
+    def reservations(self) -> Collection[Reservation]: ...
+
+    def affinities(self) -> Iterable[Affinity]: ...
+
+    def block_uses(self) -> Iterable[BlockUse]: ...
+
+    def namespace(self, name: str) -> Namespace | None: ...
+
+    def namespaces(self) -> Iterable[Namespace] | None:
+        """None when they cannot be seen."""
 
 
 def claims_at(view: View, address: Address) -> list[Claim]:

@@ -2,8 +2,8 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ from ipamgc.datastore.decoders.codecs import CODECS, Codec
 from ipamgc.datastore.protocol import OPTIONAL_KINDS, Feed, Stored
 from ipamgc.errors import ApiError
 from ipamgc.kube.client import Client
-from ipamgc.kube.lists import Listing, Progress, Sink, list_all, no_progress, pages
+from ipamgc.kube.lists import Listing, Sink, pages
 from ipamgc.kube.reflector import Reflector
 from ipamgc.kube.resources import LEASES, NAMESPACES, NODES, PODS, Resource
 
@@ -34,14 +34,20 @@ OBJECT_NAME = re.compile(r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?")
 _ONLY_LISTED = (ObjectKind.IPAM_CONFIG, ObjectKind.POOL, ObjectKind.RESERVATION)
 
 
-async def read_if_allowed(client: Client, resource: Resource, key: str) -> dict[str, Any]:
-    """Empty for an object that is absent, or closed to us."""
+@contextmanager
+def _unless_closed_to_us() -> Iterator[None]:
+    """Passes over a resource that is not installed, or that we may not read."""
     try:
-        return await client.get(resource, key) or {}
+        yield
     except ApiError as error:
         if error.is_transient:
             raise
-        return {}
+
+
+async def read_if_allowed(client: Client, resource: Resource, key: str) -> dict[str, Any]:
+    with _unless_closed_to_us():
+        return await client.get(resource, key) or {}
+    return {}
 
 
 def variable_of(daemon_set: dict[str, Any], name: str) -> str:
@@ -63,7 +69,7 @@ class ApiObjects:
         codecs: Mapping[ObjectKind, Codec[Any]] = CODECS,
     ) -> None:
         self._client, self._resources, self._codecs = client, resources, codecs
-        self._pods_version = ""
+        self._reflectors: dict[ObjectKind, Reflector[Any]] = {}
         self.kinds = list(resources)
         self.installation = Installation()
 
@@ -79,14 +85,10 @@ class ApiObjects:
 
     async def _service_cidrs(self) -> tuple[str, ...]:
         for resource in _SERVICE_CIDRS:
-            try:
+            with _unless_closed_to_us():
                 listed = await self._client.json("list", resource.collection())
-            except ApiError as error:
-                if error.is_transient:
-                    raise
-                continue
-            specs = (item.get("spec") or {} for item in listed.get("items") or ())
-            return tuple(sorted({cidr for spec in specs for cidr in spec.get("cidrs") or ()}))
+                specs = (item.get("spec") or {} for item in listed.get("items") or ())
+                return tuple(sorted({cidr for spec in specs for cidr in spec.get("cidrs") or ()}))
         return ()
 
     @property
@@ -105,7 +107,7 @@ class ApiObjects:
         )
 
     def feed(self, kind: ObjectKind, sink: Sink[Any], health_changed: asyncio.Event) -> Feed:
-        return Reflector(
+        self._reflectors[kind] = Reflector(
             self._client,
             self.listing(kind),
             sink,
@@ -114,13 +116,10 @@ class ApiObjects:
             # Never pods or Nodes: the last look before a write must see a claim at once.
             gathers=kind in (ObjectKind.BLOCK, ObjectKind.HANDLE),
         )
+        return self._reflectors[kind]
 
-    async def load(
-        self, kind: ObjectKind, sink: Sink[Any], progress: Progress = no_progress
-    ) -> None:
-        version = await list_all(self._client, self.listing(kind), sink, progress)
-        if kind is ObjectKind.POD:
-            self._pods_version = version
+    async def load(self, kind: ObjectKind, sink: Sink[Any]) -> None:
+        await self.feed(kind, sink, asyncio.Event()).list_once()
 
     async def bodies(self, kind: ObjectKind) -> AsyncIterator[dict[str, Any]]:
         resource = self._resources[kind]
@@ -129,13 +128,11 @@ class ApiObjects:
                 yield resource.body() | msgspec.json.decode(raw)
 
     async def pods_on(self, node: str) -> list[Pod]:
-        listing = self.listing(ObjectKind.POD)
+        listing, listed = self.listing(ObjectKind.POD), self._reflectors[ObjectKind.POD].version
         ask = partial(listing.page, self._client, fieldSelector="spec.nodeName=" + node)
         try:
             # Served from the API server's cache, which has an index by node and etcd has not.
-            page = await ask(
-                resourceVersion=self._pods_version, resourceVersionMatch="NotOlderThan"
-            )
+            page = await ask(resourceVersion=listed, resourceVersionMatch="NotOlderThan")
         except ApiError as error:
             if not error.is_cache_behind:
                 raise
@@ -168,11 +165,6 @@ class ApiObjects:
         return None
 
     async def vm_is_gone(self, name: str) -> bool:
-        """False too when KubeVirt is not installed or not ours to read."""
-        get = self._client.get
-        try:
-            return await get(VMS, name) is None and await get(VMIS, name) is None
-        except ApiError as error:
-            if error.is_transient:
-                raise
-            return False
+        with _unless_closed_to_us():
+            return not (await self._client.get(VMS, name) or await self._client.get(VMIS, name))
+        return False

@@ -12,7 +12,7 @@ from ipamgc.core.addresses import Address
 from ipamgc.core.edits import Spec
 from ipamgc.core.model import Heartbeat, Installation, ObjectKind, Pod
 from ipamgc.errors import RequestError
-from ipamgc.kube.lists import Progress, Sink
+from ipamgc.kube.lists import Sink
 from ipamgc.kube.resources import Resource
 
 # Called after all waiting, just as a write leaves. It may raise, and then nothing is sent.
@@ -57,6 +57,9 @@ class Feed(Protocol):
 
     async def run(self) -> NoReturn: ...
 
+    async def list_once(self) -> None:
+        """In place of `run`: make the sink equal to the cluster, and no more."""
+
     async def current(self, moment: float) -> None:
         """Wait until `current_as_of` reaches the moment, or there is a problem."""
 
@@ -83,7 +86,7 @@ class Datastore(Protocol):
 
     def feed(self, kind: ObjectKind, sink: Sink[Any], health_changed: asyncio.Event) -> Feed: ...
 
-    async def load(self, kind: ObjectKind, sink: Sink[Any], progress: Progress = ...) -> None:
+    async def load(self, kind: ObjectKind, sink: Sink[Any]) -> None:
         """Make the sink equal to the cluster, once."""
 
     def bodies(self, kind: ObjectKind) -> AsyncIterator[dict[str, Any]]:

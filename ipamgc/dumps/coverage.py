@@ -131,8 +131,8 @@ def _podless_namespaces(cache: Cache) -> tuple[Counter[str], int]:
     # Every cluster has kube-system, so a list without it cannot show that a namespace is gone.
     lists_namespaces = cache.namespace("kube-system") is not None
     podless, total = Counter[str](), 0
-    for block in map(cache.block_table.get, cache.block_table.names()):
-        for allocation in block.allocations if block else ():
+    for block in cache.blocks():
+        for allocation in block.allocations:
             if allocation.owner is Owner.POD:
                 total += 1
                 namespace, node = allocation.pod.partition("/")[0], allocation.node

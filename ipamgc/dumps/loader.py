@@ -9,7 +9,6 @@ import msgspec
 from ipamgc import config
 from ipamgc.cache import usability
 from ipamgc.cache.cache import Cache
-from ipamgc.cache.tables import PlainTable, Table
 from ipamgc.core.model import Block, ClusterInfo, ObjectKind, Pod, Record
 from ipamgc.core.symptoms import SANDBOX_FAILED, Symptoms
 from ipamgc.datastore import kubernetes
@@ -21,6 +20,7 @@ from ipamgc.dumps.limits import DumpError
 from ipamgc.dumps.objects import SYMPTOM_FIELDS, objects, only
 from ipamgc.dumps.walk import Found, Walk
 from ipamgc.kube.client import Body
+from ipamgc.tables import PlainTable, Table
 from ipamgc.timing import Progress
 
 _SYMPTOM_GROUPS = ("", "networking.k8s.io", V1.group, V3.group)
@@ -60,8 +60,9 @@ def _loosely(word: str) -> str:
 class _Loader:
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
-        self._v1 = Cache()
-        self._v3 = Cache(workloads_of=self._v1)
+        self._v1, self._v3 = v1, v3 = Cache(), Cache()
+        v3.pod_table, v3.node_table = v1.pod_table, v1.node_table
+        v3.namespace_table = v1.namespace_table
         self._tables = {
             (resource.group, resource.kind): cache.table(kind)
             for api, cache in ((V1, self._v1), (V3, self._v3))
@@ -101,7 +102,7 @@ class _Loader:
                     self._budget.spend_bytes(only(SYMPTOM_FIELDS[kind], body), packed=False)
         elif "items" in body or kind.endswith("List"):
             table = self._tables.get((group, kind.removesuffix("List")))
-            self.coverage.end_list(self._file, body, table.kind if table else None)
+            self.coverage.end_list(self._file, body, ObjectKind(table.label) if table else None)
         elif "metadata" in body:
             self._refuse_misnamed(group, kind, body)
 
@@ -123,9 +124,9 @@ class _Loader:
             self._progress("objects", self._count)
 
     def _put(self, table: Table[Any], body: Body) -> None:
-        if table.kind is ObjectKind.BLOCK:
+        if (kind := ObjectKind(table.label)) is ObjectKind.BLOCK:
             limits.refuse_unfolding_block(body)
-        record = CODECS[table.kind].from_body(body)
+        record = CODECS[kind].from_body(body)
         self._budget.spend_on(record)
         if isinstance(record, Pod) and record.sandbox_lost_at:
             # A dump leaves the second witness out. Nothing is freed on a dump's word.
@@ -133,7 +134,7 @@ class _Loader:
         if isinstance(record, Block | ClusterInfo):
             self._refuse_a_second(table, record)
         table.put(record)
-        self.coverage.add(table.kind, record)
+        self.coverage.add(kind, record)
 
     def _refuse_a_second(self, table: Table[Any], record: Record) -> None:
         first, origin = table.get(record.name), self._origins.get((table, record.name))
@@ -206,7 +207,7 @@ def load(paths: list[str], progress: Progress = lambda what, n: None) -> Dump:
     coverage.refuse_missing_pages()
     api, cache = loader.group_in_use()
     has_calico = cache.info and cache.info.kubernetes_datastore
-    annotated = any(pod.annotated for pod in cache.pod_table.sample_of_claimants(100))
+    annotated = any(pod.annotated for pod in cache.pod_table.sample_of_claimants())
     if has_calico and annotated and coverage.seen.isdisjoint(_IPAM):
         warnings.append("The dump has no pools, blocks or handles, so they are taken to be lost")
         coverage.seen.update(_IPAM)

@@ -23,7 +23,7 @@ from ipamgc.engine.survey import Surveyor
 from ipamgc.errors import ApiError
 from ipamgc.telemetry.logs import log
 from ipamgc.telemetry.metrics import SyncMetrics
-from ipamgc.timing import TimeSlice, monotonic
+from ipamgc.timing import monotonic, paced
 
 
 class Trigger:
@@ -80,10 +80,9 @@ class Engine:
         *,
         journal: Journal,
         metrics: SyncMetrics,
-        on_pass: Callable[[], None],
         on_block_changed: Callable[[Block | None, Block | None], None] = lambda old, new: None,
     ) -> None:
-        self._journal, self._metrics, self._on_pass = journal, metrics, on_pass
+        self._journal, self._metrics = journal, metrics
         self.pod_source = settings.spec.pod_source
         self._trigger = Trigger(lambda: parse_duration(settings.spec.sync.min_interval))
         self._mirror = Mirror(
@@ -100,17 +99,13 @@ class Engine:
         self._gates, self._queue = executor.gates, RetryQueue(executor, self._settle)
         self._result: PassResult | None = None
         self._pass_began: float | None = None
+        self._unknown_names: dict[str, list[str]] = {}
         self._writing = asyncio.Lock()
 
     @property
     def state(self) -> State:
         mirror, cache, judged = self._mirror, self.cache, self._result is not None
         policy, error = self._schedule.policy, self._queue.error
-
-        def unknown(namespaces: frozenset[str]) -> list[str]:
-            seen = judged and cache.namespaces() is not None
-            return sorted(name for name in namespaces if seen and not cache.namespace(name))
-
         denied = isinstance(error, ApiError) and error.is_denied
         return State(
             view_problem=(None if judged else "no pass yet") if mirror.is_ready else mirror.problem,
@@ -125,11 +120,7 @@ class Engine:
             cached={table.label: table.count for table in cache.tables},
             unreadable={table.label: table.unreadable for table in cache.tables},
             relists=Counter({name: max(0, lists - 1) for name, lists in mirror.lists.items()}),
-            unknown_names={
-                "pools": sorted(policy.scope.pools - cache.pool_table.records.keys()) * judged,
-                "namespaces": unknown(policy.scope.namespaces),
-                "keep.namespaces": unknown(policy.scope.kept_namespaces),
-            },
+            unknown_names=self._unknown_names,
             namespaces_denied=mirror.is_ready and ObjectKind.NAMESPACE in cache.unseen,
             strict_affinity=cache.ipam_config.strict_affinity,
             findings=len(self._ledger),
@@ -166,7 +157,6 @@ class Engine:
                 deadline = math.inf if idle else await self._pass()
                 if self._result is None:
                     self._trigger.waive_interval()
-                self._on_pass()
 
     async def _pass(self) -> float:
         """Returns when the next is wanted, if nothing changes."""
@@ -190,13 +180,18 @@ class Engine:
         pools = {pool.name for pool in self.cache.pools()}
         self._journal.forget_departed(pools, lambda node: self.cache.node(node) is not None)
         policy = self._schedule.policy
+        self._unknown_names = {
+            "pools": sorted(policy.scope.pools - pools),
+            "namespaces": self.cache.absent_namespaces(policy.scope.namespaces),
+            "keep.namespaces": self.cache.absent_namespaces(policy.scope.kept_namespaces),
+        }
         self._result = await sum_up(self._surveyor, policy, began, full_scan=full_scan)
         return self._result
 
     async def _count_ended_leaks(self) -> None:
         """What became of the leaks that dry-run found. That shows whether to trust it."""
-        ended, self._ledger.ended_leaks, time_slice = self._ledger.ended_leaks, [], TimeSlice()
-        for entry in () if self._schedule.problem else ended:
+        ended, self._ledger.ended_leaks = self._ledger.ended_leaks, []
+        async for entry in paced(() if self._schedule.problem else ended):
             if not (self._schedule.policy.dry_run or entry.dry_run_logged):
                 continue
             leak, judge = entry.finding, Judge(self.cache)
@@ -206,7 +201,6 @@ class Engine:
                 self._journal.freed_elsewhere(leak)
             elif entry.dry_run_logged and (now := judge.verdict(same[0])).reason in _SIGNS_OF_USE:
                 self._journal.withdrawn(leak, now.why)
-            await time_slice.yield_if_spent()
 
     def _settle(self, unit: Unit, handled: Handled) -> None:
         for finding in unit:

@@ -5,7 +5,6 @@ Each pass asks about every waiting pod, but only about the nodes whose answer ma
 
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping
-from typing import TypeVar
 
 from ipamgc.cache.cache import Cache
 from ipamgc.cache.changes import Dirty
@@ -18,19 +17,7 @@ from ipamgc.core.allocator.requests import NamespaceTraits
 from ipamgc.core.findings import Finding
 from ipamgc.core.model import Namespace, Pod
 from ipamgc.core.verdicts import IN_USE, NAMESAKE_SECONDS, Judge
-from ipamgc.timing import TimeSlice, wall_clock
-
-T = TypeVar("T")
-
-
-async def _gather(steps: Iterable[T | None]) -> list[T]:
-    """Takes the steps, with pauses for the event loop."""
-    time_slice, found = TimeSlice(), []
-    for step in steps:
-        if step is not None:
-            found.append(step)
-        await time_slice.yield_if_spent()
-    return found
+from ipamgc.timing import collect_paced, wall_clock
 
 
 class Outlook:
@@ -61,13 +48,15 @@ class Outlook:
     ) -> list[Finding]:
         cache = self._cache
         if dirty.everything or not self._sorted_by or self._sorted_by.pools is not cache.pools():
-            self._invalid_pools = await _gather(shortages.invalid_pools(cache.pools()))
+            self._invalid_pools = await collect_paced(shortages.invalid_pools(cache.pools()))
         stock = Stock(cache, wall_clock())
-        await _gather(stock.count(kept))
-        await _gather(self._sort_namespaces(dirty, stock.eligibility))
+        await collect_paced(stock.count(kept))
+        await collect_paced(self._sort_namespaces(dirty, stock.eligibility))
         allocator = Allocator(cache, stock.now, stock, self._sorts.values())
         self.uses = list(stock.uses.values())
-        refused = await _gather(self._pods(allocator if calico_allocates else None, unjudgeable))
+        refused = await collect_paced(
+            self._pods(allocator if calico_allocates else None, unjudgeable)
+        )
         if not calico_allocates:
             return []
         ranges = stock.eligibility, cache.node_table.changes, cache.installation.service_cidrs
@@ -84,7 +73,7 @@ class Outlook:
         if dirty.everything or surroundings != self._surroundings:
             names.update(cache.node_table.records)
         self._surroundings, self._ranges = surroundings, ranges
-        of_nodes = await _gather(self._nodes(names, allocator))
+        of_nodes = await collect_paced(self._nodes(names, allocator))
         return [*self._invalid_pools, *self._overlaps, *exhausted, *of_nodes, *refused]
 
     def _sort_namespaces(self, dirty: Dirty, pools: Eligibility) -> Iterator[None]:

@@ -11,14 +11,14 @@ from ipamgc.core.addresses import block_name
 from ipamgc.core.catalogue import REPAIRABLE, Kind, Rule
 from ipamgc.core.disposition import Obstacle, WritePolicy
 from ipamgc.core.findings import Finding, Key
-from ipamgc.core.ledger import Entry
+from ipamgc.core.ledger import Area, Entry
 from ipamgc.core.repairs import REFUSALS, Repairer
 from ipamgc.core.verdicts import Judge
 from ipamgc.datastore.protocol import Datastore
 from ipamgc.engine.heartbeats import Heartbeats
 from ipamgc.engine.survey import Surveyor
 from ipamgc.telemetry.logs import log
-from ipamgc.timing import TimeSlice, monotonic, wall_clock
+from ipamgc.timing import monotonic, paced, wall_clock
 
 
 class Settings(Protocol):
@@ -76,9 +76,9 @@ class Schedule:
     async def take_ripe(self) -> tuple[list[Finding], float]:
         """What may be tried now, and when more will be. Sets the breaker."""
         self._renew_policy()
-        now, time_slice, silent = monotonic(), TimeSlice(), self._mirror.cache.silent_nodes
+        now, silent = monotonic(), self._mirror.cache.silent_nodes
         ripe, next_at, unheard = [], math.inf, dict[str, float]()
-        for entry in self._ledger:
+        async for entry in paced(self._ledger):
             finding, fate = entry.finding, self._ledger.disposition(entry, self._policy, now)
             entry.dry_run_logged &= self._policy.dry_run or fate.is_only_logged
             if finding.kind is Kind.HELD_ADDRESS and finding.heard_from in silent:
@@ -91,12 +91,22 @@ class Schedule:
                     unheard[node] = max(unheard.get(node, entry.since), entry.since)
             elif (finding.node_gone or finding.is_repair) and not entry.dry_run_logged:
                 self._mirror.hurry()
-            await time_slice.yield_if_spent()
         self._set_breaker(ripe)
         next_at = min(next_at, await self._heartbeats.listen(unheard))
         heard = (entry for entry in ripe if self._heartbeats.has_heard(entry.finding, entry.since))
-        accepted = await self._without_obstacles([e for e in heard if not e.dry_run_logged])
-        return _without_what_repairs_need(accepted), next_at
+        accepted = [
+            e for e in heard if not self._hears_next_node(e.finding) and not e.dry_run_logged
+        ]
+        return _without_what_repairs_need(await self._without_obstacles(accepted)), next_at
+
+    def _hears_next_node(self, heard: Finding) -> bool:
+        """An address that was used on several nodes waits for each in turn, its own last."""
+        used_elsewhere, address = self._mirror.cache.used_elsewhere, heard.address or 0
+        if heard.heard_from not in (nodes := used_elsewhere.get(address, ())):
+            return False
+        used_elsewhere[address] = tuple(node for node in nodes if node != heard.heard_from)
+        self._mirror.mark_area(Area.of(heard))
+        return True
 
     def _set_breaker(self, ripe: list[Entry]) -> None:
         was_open = self._policy.breaker.is_open
@@ -108,9 +118,9 @@ class Schedule:
 
     async def _without_obstacles(self, ripe: list[Entry]) -> list[Finding]:
         """A repair that the cache already refuses costs no request, and is logged once."""
-        policy, time_slice, accepted = self.policy, TimeSlice(), []
+        policy, accepted = self.policy, []
         logged, self._refused = self._refused, set()
-        for _, entries in groupby(ripe, lambda entry: entry.finding.name):
+        async for _, entries in paced(groupby(ripe, lambda entry: entry.finding.name)):
             judge = Judge(self._mirror.cache)
             repairer = Repairer(judge, policy.repair_options, self._store.handle_name)
             for entry in entries:
@@ -123,7 +133,6 @@ class Schedule:
                     if (finding.key, fate.detail) not in logged:
                         why = {"refusal": fate.detail, "why": REFUSALS[fate.detail]}
                         log.warning("not repairing", **finding.as_json(), **why)
-            await time_slice.yield_if_spent()
         return accepted
 
 

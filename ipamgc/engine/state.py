@@ -14,7 +14,7 @@ from ipamgc.core.disposition import Breaker, WritePolicy
 from ipamgc.core.findings import NO_POOL, Finding
 from ipamgc.engine.journal import Journal
 from ipamgc.engine.survey import Surveyor
-from ipamgc.timing import TimeSlice, monotonic, wall_clock
+from ipamgc.timing import monotonic, paced, wall_clock
 
 _POOLS_IN_A_LABEL = 3
 
@@ -59,11 +59,11 @@ class PassResult:
 async def sum_up(
     surveyor: Surveyor, policy: WritePolicy, began: float, *, full_scan: bool
 ) -> PassResult:
-    ledger, now, time_slice, held = surveyor.ledger, monotonic(), TimeSlice(), []
+    ledger, now, held = surveyor.ledger, monotonic(), []
     result = PassResult(
         finished=wall_clock(), seconds=now - began, full_scan=full_scan, uses=surveyor.uses
     )
-    for entry in ledger:
+    async for entry in paced(ledger):
         result.add(f := entry.finding)
         result.decided += entry.dry_run_logged
         if f.kind is Kind.LEAKED_ADDRESS:
@@ -72,7 +72,6 @@ async def sum_up(
             result.first_leak_due = min(result.first_leak_due, due_at)
         elif f.kind is Kind.HELD_ADDRESS:
             held.append(f)
-        await time_slice.yield_if_spent()
     result.waiting_for_held = waiting_for_held(held, result.refused_pods)
     return result
 

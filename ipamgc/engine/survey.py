@@ -21,7 +21,7 @@ from ipamgc.datastore.protocol import Datastore
 from ipamgc.engine.outlook import Outlook
 from ipamgc.errors import RequestError
 from ipamgc.telemetry.logs import log
-from ipamgc.timing import TimeSlice, for_each, monotonic, retry
+from ipamgc.timing import collect_paced, for_each, monotonic, paced, retry
 
 # Orphans tend to name the same few blocks, which are then decoded once.
 _BLOCKS_HELD = 16
@@ -49,7 +49,7 @@ class Surveyor:
         return scope.count_pods(self.cache.pod_table.count_by_namespace(), by_pool)
 
     async def survey(self, dirty: Dirty, unjudgeable: Container[Address | None] = ()) -> None:
-        cache, ledger, time_slice = self.cache, self.ledger, TimeSlice()
+        cache, ledger = self.cache, self.ledger
         # One time for the whole survey, so that what is found together falls due together.
         now, before = monotonic(), (cache.other_ipam, cache.installation)
         said = self._store.installation if self._store else Installation()
@@ -63,29 +63,25 @@ class Surveyor:
         # while we pause is dirty for the next pass, and only fresh reads decide a write.
         judge = Judge(cache)
         vms_by_block: dict[str, set[str]] = {}
-        for name in blocks:
+        async for name in paced(blocks):
             cache.vms_asked = set()
             self._block(judge, name, now, unjudgeable)
             if cache.vms_asked:
                 vms_by_block[name] = cache.vms_asked
-            await time_slice.yield_if_spent()
         cache.vms_asked = set().union(*vms_by_block.values())
         judge = Judge(cache)
-        for name in await self._look_up_vms(vms_by_block, again=dirty.everything):
+        async for name in paced(await self._look_up_vms(vms_by_block, again=dirty.everything)):
             self._block(judge, name, now, unjudgeable)
-            await time_slice.yield_if_spent()
 
-        unused = cache.handle_table.unmentioned() if dirty.everything else ()
+        unused = cache.unmentioned_handles() if dirty.everything else ()
         changes = -1
-        for names in itertools.chain([handles], unused):
-            for name in names:
+        async for names in paced(itertools.chain([handles], unused)):
+            async for name in paced(names):
                 if changes != cache.block_table.changes or judge.blocks_held > _BLOCKS_HELD:
                     changes = cache.block_table.changes
                     judge.forget_blocks()
                 orphans = [] if cache.blocks_with_handle(name) else find(judge, Rule.HANDLE, name)
                 ledger.record(Area(handle=name), orphans, now)
-                await time_slice.yield_if_spent()
-            await time_slice.yield_if_spent()
         ahead = await self.outlook.look(
             dirty, self._kept, unjudgeable, calico_allocates=not cache.other_ipam
         )
@@ -111,21 +107,19 @@ class Surveyor:
 
     async def _areas(self, dirty: Dirty) -> tuple[set[str], set[str]]:
         """The blocks and handles to judge."""
-        cache, time_slice = self.cache, TimeSlice()
-        blocks, handles = set(dirty.blocks), set(dirty.handles)
+        cache, blocks, handles = self.cache, set(dirty.blocks), set(dirty.handles)
         if dirty.everything:
-            blocks.update(cache.block_table.names(), self._kept, self.missing_pods)
+            blocks.update(cache.block_table.uses, self._kept, self.missing_pods)
             blocks.update(block_name(a.cidr) for a in cache.affinities())
             blocks.update(area.block for area in self.ledger.areas if area.block)
             handles.update(area.handle for area in self.ledger.areas if area.handle)
         if (dirty.everything or dirty.missing_blocks) and not cache.other_ipam:
-            for name in missing_blocks(cache):
-                blocks.add(name)
-                await time_slice.yield_if_spent()
+            blocks.update(await collect_paced(missing_blocks(cache)))
         # A verdict can rest on the node's other blocks, so a node is judged as a whole.
-        for node in dirty.nodes.union(*map(cache.block_table.nodes_in, dirty.blocks)) - {""}:
+        uses = filter(None, map(cache.block_table.uses.get, dirty.blocks))
+        nodes = dirty.nodes.union(*({use.host, *use.by_node} for use in uses)) - {""}
+        async for node in paced(nodes):
             blocks.update(cache.blocks_with_node(node))
-            await time_slice.yield_if_spent()
         return blocks, handles
 
     def _block(

@@ -35,16 +35,16 @@ class Follower(ABC):
         self._progress = asyncio.Event()
 
     @abstractmethod
-    async def _list(self) -> None:
-        """Fill the sink from a consistent list."""
+    async def list_once(self) -> None:
+        """Make the sink equal to a consistent list."""
 
     @abstractmethod
     async def _catch_up(self) -> None:
         """Return only on evidence that the sink holds every change made before this call."""
 
-    @abstractmethod
     async def _check(self) -> None:
         """Make sure that the watch can go on from where it is. Runs at `_check_at`."""
+        await self._catch_up()
 
     @abstractmethod
     async def _follow_changes(self) -> None:
@@ -77,7 +77,7 @@ class Follower(ABC):
         """Wait until the sink provably holds every change made before `moment`, or cannot."""
         self._wanted_as_of = max(self._wanted_as_of, moment)
         if self.current_as_of < moment:
-            self._wake()
+            self.wake()
         while self.current_as_of < moment and not self.problem:
             self._progress.clear()
             await self._progress.wait()
@@ -89,7 +89,7 @@ class Follower(ABC):
 
     async def _list_anew(self) -> None:
         began = monotonic()
-        await self._list()
+        await self.list_once()
         self._must_list, self.current_as_of = False, began
         self.lists += 1
 
@@ -123,7 +123,7 @@ class Follower(ABC):
 
     @asynccontextmanager
     async def _until_needed(self) -> AsyncIterator[None]:
-        """Its body is cancelled when someone asks for a proof."""
+        """Its body is cancelled by `wake`, as when someone asks for a proof."""
         with suppress(TimeoutError):
             try:
                 async with asyncio.timeout(None) as self._interrupt:
@@ -131,7 +131,8 @@ class Follower(ABC):
             finally:
                 self._interrupt = None
 
-    def _wake(self) -> None:
+    def wake(self) -> None:
+        """Ends the wait in `_until_needed`."""
         if self._interrupt and not self._interrupt.expired():
             self._interrupt.reschedule(0)
 

@@ -16,7 +16,7 @@ from ipamgc.kube.client import Client
 from ipamgc.kube.resources import Resource
 from ipamgc.kube.wire import JsonListStream, Page, ProtobufListStream, Raw, read_page
 from ipamgc.telemetry.logs import log
-from ipamgc.timing import Backoff, TimeSlice
+from ipamgc.timing import Backoff, paced
 
 R = TypeVar("R")
 R_contra = TypeVar("R_contra", contravariant=True)
@@ -32,13 +32,6 @@ _TRIES_A_PAGE = 3
 LONG_LIST_ITEMS = 2000
 LONG_LIST_BYTES = 8 << 20
 
-# Told how many objects have been read.
-Progress = Callable[[int], None]
-
-
-def no_progress(count: int) -> None:
-    pass
-
 
 class Sink(Protocol[R_contra]):
     def begin_generation(self) -> None: ...
@@ -49,7 +42,7 @@ class Sink(Protocol[R_contra]):
 
     def discard(self, record: R_contra) -> None: ...
 
-    def sweep(self) -> Iterable[object]:
+    def sweep(self) -> Iterable[str]:
         """Drop what was not put in this generation, a little for each step of the iterator."""
 
 
@@ -161,11 +154,8 @@ def pages(
 class Filler(Generic[R]):
     """Makes a sink equal to a list. It does so in place, so the sink is incomplete till `sweep`."""
 
-    def __init__(
-        self, sink: Sink[R], decode: Callable[[Page], Iterable[list[R]]], progress: Progress
-    ) -> None:
-        self._sink, self._decode, self._progress = sink, decode, progress
-        self._time_slice = TimeSlice()
+    def __init__(self, sink: Sink[R], decode: Callable[[Page], Iterable[list[R]]]) -> None:
+        self._sink, self._decode = sink, decode
         self.version = ""
         self.begin()
 
@@ -174,11 +164,9 @@ class Filler(Generic[R]):
         self.count = 0
 
     async def take(self, page: Page) -> None:
-        for batch in self._decode(page):
+        async for batch in paced(self._decode(page)):
             self._sink.put_all(batch)
-            await self._time_slice.yield_if_spent()
         self.version, self.count = page.version, self.count + len(page.items)
-        self._progress(self.count)
 
     async def take_all(
         self,
@@ -195,20 +183,15 @@ class Filler(Generic[R]):
         return ""
 
     async def sweep(self) -> None:
-        for _ in self._sink.sweep():
-            await self._time_slice.yield_if_spent()
+        async for _ in paced(self._sink.sweep()):
+            pass
 
 
 async def list_all(
-    client: Client,
-    listing: Listing[R],
-    sink: Sink[R],
-    progress: Progress = no_progress,
-    *,
-    from_cache: bool = True,
+    client: Client, listing: Listing[R], sink: Sink[R], *, from_cache: bool = True
 ) -> str:
     """Make the sink equal to the cluster, and return the version that it then shows."""
-    filler = Filler(sink, listing.batches, progress)
+    filler = Filler(sink, listing.batches)
     if present := await filler.take_all(
         pages(client, listing, filler.begin),
         stop_at=lambda page: from_cache and listing.is_better_streamed(page),

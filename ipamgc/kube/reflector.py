@@ -9,7 +9,7 @@ from ipamgc.kube.client import Client
 from ipamgc.kube.follower import Follower
 from ipamgc.kube.lists import Listing, R, Sink, list_all
 from ipamgc.kube.wire import PROTOBUF, Framer, Page, read_event
-from ipamgc.timing import TimeSlice, monotonic
+from ipamgc.timing import monotonic, paced
 
 # The server is asked to close a watch after about this long. One that outlives that has stalled.
 WATCH_SECONDS = 60
@@ -39,14 +39,14 @@ class Reflector(Follower, Generic[R]):
         """One that `gathers` lets events pile up for a moment: they cost far less in a row."""
         super().__init__(listing.resource.plural, changed, optional=optional)
         self._client, self._listing, self._sink, self._gathers = client, listing, sink, gathers
-        self._version = ""
+        self.version = ""
         # Objects written in one etcd transaction share a version, and a watch can be cut among
         # them. So after a cut we resume from the version before.
         self._resume_from = ""
 
-    async def _list(self, *, from_cache: bool = True) -> None:
+    async def list_once(self, *, from_cache: bool = True) -> None:
         version = await list_all(self._client, self._listing, self._sink, from_cache=from_cache)
-        self._version = self._resume_from = version
+        self.version = self._resume_from = version
         self._check_at = monotonic() + _CHECK_SECONDS
 
     async def _catch_up(self) -> None:
@@ -61,7 +61,7 @@ class Reflector(Follower, Generic[R]):
                 break
         if not self._has_reached(now.version):
             self._must_list = True  # If this list fails, it leaves the sink half done.
-            await self._list(from_cache=False)
+            await self.list_once(from_cache=False)
             self._must_list = False
 
     async def _check(self) -> None:
@@ -72,7 +72,7 @@ class Reflector(Follower, Generic[R]):
             await self._watch(round(WATCH_SECONDS * random.uniform(0.75, 1)))
 
     def _has_reached(self, version: str) -> bool:
-        return self._version == version or _is_before(version, self._version)
+        return self.version == version or _is_before(version, self.version)
 
     async def _probe(self) -> Page:
         """A consistent read of the cluster's version, and of how many objects there are."""
@@ -82,7 +82,7 @@ class Reflector(Follower, Generic[R]):
             # An outage may hide an etcd restore, and versions can outgrow ours before we look.
             self._must_list |= error.code in (0, 404, 502, 503)
             raise
-        if _is_before(page.version, self._version):
+        if _is_before(page.version, self.version):
             raise ApiError("resourceVersion went backwards", code=410)
         self._check_at = monotonic() + _CHECK_SECONDS
         return page
@@ -105,11 +105,10 @@ class Reflector(Follower, Generic[R]):
         ) as response:
             self._set_problem("")
             protobuf = response.content_type == PROTOBUF
-            framer, time_slice = Framer(protobuf=protobuf), TimeSlice()
+            framer = Framer(protobuf=protobuf)
             async for chunk in response.content.iter_any():
-                for frame in framer.feed(chunk):
+                async for frame in paced(framer.feed(chunk)):
                     changes += self._apply(frame, protobuf=protobuf)
-                    await time_slice.yield_if_spent()
                 if until and self._has_reached(until):
                     return changes
                 if self._gathers and not until and len(chunk) < _BACKLOG_BYTES:
@@ -117,25 +116,25 @@ class Reflector(Follower, Generic[R]):
         if framer.mid_event or monotonic() - began < min(seconds * 0.9, 1):
             raise ApiError(f"the {resource.plural} watch ended early")
         if not changes:
-            self._resume_from = self._version
+            self._resume_from = self.version
         return changes
 
     def _apply(self, frame: bytes, *, protobuf: bool) -> bool:
         event = read_event(frame, protobuf=protobuf, kind=self._listing.resource.kind)
         if event.type == "BOOKMARK":
-            if not _is_before(event.version, self._version):
-                self._version = self._resume_from = event.version
+            if not _is_before(event.version, self.version):
+                self.version = self._resume_from = event.version
             return False
-        if _is_before(event.version, self._version):
+        if _is_before(event.version, self.version):
             raise ApiError("resourceVersion went backwards", code=410)
         record = self._listing.decode(event.raw, protobuf=protobuf)
         if event.type == "DELETED":
             self._sink.discard(record)
         else:
             self._sink.put(record)
-        if event.version == self._version:
+        if event.version == self.version:
             return False
-        self._resume_from, self._version = self._version, event.version
+        self._resume_from, self.version = self.version, event.version
         return True
 
 

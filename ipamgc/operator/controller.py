@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import socket
 from collections import Counter
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Coroutine, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
@@ -16,7 +16,7 @@ from ipamgc.datastore.protocol import Datastore
 from ipamgc.engine.engine import Engine
 from ipamgc.engine.journal import Journal
 from ipamgc.engine.state import State
-from ipamgc.errors import ApiError, RequestError, SetupError
+from ipamgc.errors import ApiError, DiskError, RequestError, SetupError
 from ipamgc.kube.client import Client
 from ipamgc.kube.lease import Lease
 from ipamgc.kube.target import Target
@@ -59,8 +59,7 @@ _STUCK_PASS_SECONDS = 900
 class Tasks:
     """None of them may end before the process does."""
 
-    def __init__(self, on_death: Callable[[], None]) -> None:
-        self._on_death = on_death
+    def __init__(self) -> None:
         self._running: list[asyncio.Task[Any]] = []
         self._stopping = False
         self._dead: list[str] = []
@@ -84,22 +83,6 @@ class Tasks:
             self._dead.append(task.get_name())
             error = None if task.cancelled() else task.exception()
             log.critical("a task died; failing /healthz", task=task.get_name(), exc_info=error)
-            self._on_death()
-
-
-class News:
-    """Tells every listener that something may have changed. News that wait merge into one."""
-
-    def __init__(self) -> None:
-        self._listeners: list[asyncio.Event] = []
-
-    def listen(self) -> asyncio.Event:
-        self._listeners.append(event := asyncio.Event())
-        return event
-
-    def tell(self) -> None:
-        for event in self._listeners:
-            event.set()
 
 
 class Controller:
@@ -108,8 +91,7 @@ class Controller:
         self.namespace = namespace = options.namespace or client.credentials.choice.namespace
         self.identity = identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
         self._finish_by: float | None = None
-        self._news, self._settings_changed = News(), asyncio.Event()
-        self._tasks = Tasks(self._news.tell)
+        self._tasks, self._settings_changed = Tasks(), asyncio.Event()
         self.metrics = SyncMetrics()
         self._decisions = Decisions()
         self._journal = Journal(self._decisions.note)
@@ -147,8 +129,8 @@ class Controller:
         spawn("kopf", self._kopf.run())
         spawn("configuration", self._config.follow(lambda: self.is_leader))
         spawn("engine", self._keep_an_engine(store))
-        spawn("status", self._status.run(self._news.listen()))
-        spawn("events", self._events.run(self._news.listen()))
+        spawn("status", self._status.run())
+        spawn("events", self._events.run())
         if self._options.pod_events:
             spawn("pod events", self._pod_events.run(self._refused_pods))
         if self._lease:
@@ -215,7 +197,7 @@ class Controller:
         return {table.label: table.size_in_bytes() for table in tables}
 
     async def _keep_an_engine(self, store: Datastore) -> NoReturn:
-        """Another datastore or pod source needs a new one."""
+        """Another datastore or pod source needs a new one, and so does a failed disk."""
         # Until the pod source is known, a pod watch might be just what the user ruled out.
         while self._config.body is None:
             await wait_and_clear(self._settings_changed, _TICK_SECONDS)
@@ -227,31 +209,38 @@ class Controller:
                 self,
                 journal=self._journal,
                 metrics=self.metrics,
-                on_pass=self._news.tell,
                 on_block_changed=logs.block_changed if logged else lambda old, new: None,
             )
             log.info("following the cluster", group=store.name, pod_source=engine.pod_source)
             if self._finish_by:
                 engine.stop_taking_work()
-            async with asyncio.TaskGroup() as group:
-                running = group.create_task(engine.run(), name="passes")
-                looking = group.create_task(_until_moved(engine, store), name="rediscovery")
-                while engine.pod_source == self.spec.pod_source and not looking.done():
-                    if await wait_and_clear(self._settings_changed, _TICK_SECONDS):
-                        engine.settings_changed()
-                store = store if looking.cancel() else looking.result()
-                await engine.finish()
-                running.cancel()
+            try:
+                store = await self._run_engine(engine, store)
+            except* DiskError as failed:
+                log.warning(
+                    "the cache's file has failed; starting again in memory", error=repr(failed)
+                )
             self._earlier_relists, self._engine = self.state().relists, None
             # At once, or this cache would stand beside the next until Python's next collection.
             engine.cache.close()
+
+    async def _run_engine(self, engine: Engine, store: Datastore) -> Datastore:
+        """Returns the datastore for the next."""
+        async with asyncio.TaskGroup() as group:
+            running = group.create_task(engine.run(), name="passes")
+            looking = group.create_task(_until_moved(engine, store), name="rediscovery")
+            while engine.pod_source == self.spec.pod_source and not looking.done():
+                if await wait_and_clear(self._settings_changed, _TICK_SECONDS):
+                    engine.settings_changed()
+            await engine.finish()
+            running.cancel()
+            return store if looking.cancel() else looking.result()
 
     def _on_settings_changed(self) -> None:
         if self._config.body is None:
             # If we have just become the leader, it is now ours to create.
             self._config.noticed(None)
         self._settings_changed.set()
-        self._news.tell()
 
     def _refused_pods(self) -> Sequence[Finding]:
         state = self.state()

@@ -20,7 +20,7 @@ from ipamgc.telemetry import memstats, profiles
 from ipamgc.telemetry.logs import log
 from ipamgc.telemetry.metrics import render
 from ipamgc.telemetry.profiles import Profile
-from ipamgc.timing import TimeSlice, monotonic, wall_clock
+from ipamgc.timing import monotonic, paced, wall_clock
 
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 # A scrape holds its series until the client has read them.
@@ -47,7 +47,7 @@ def public_routes(controller: Controller, *, calico_metrics: bool) -> list[web.R
     async def scrape(request: web.Request) -> web.StreamResponse:
         response = web.StreamResponse(headers={"Content-Type": _METRICS_TYPE})
         async with scrapes:
-            state, time_slice = controller.state(), TimeSlice()
+            state = controller.state()
             series = itertools.chain(
                 controller.metrics.families(),
                 metrics.families(state),
@@ -56,9 +56,8 @@ def public_routes(controller: Controller, *, calico_metrics: bool) -> list[web.R
             )
             with suppress(ConnectionError):  # The scraper has given up.
                 await response.prepare(request)
-                for text in render(series):
+                async for text in paced(render(series)):
                     await response.write(text)
-                    await time_slice.yield_if_spent()
         return response
 
     async def health(request: web.Request) -> web.Response:
@@ -75,16 +74,15 @@ async def findings_document(controller: Controller) -> web.Response:
     if state.result is None:
         problem = state.datastore_problem or "there has been no pass yet"
         return web.json_response({"error": problem}, status=503)
-    offset, time_slice, listed = wall_clock() - monotonic(), TimeSlice(), []
+    offset, listed = wall_clock() - monotonic(), []
     entries = sorted(controller.entries(), key=lambda pair: report_order(pair[0].finding))
-    for entry, due in entries:
+    async for entry, due in paced(entries):
         if entry.finding.kind in REPORTED:
             times = {
                 "since": format_rfc3339(entry.since + offset),
                 "due": None if due == math.inf else format_rfc3339(due + offset),
             }
             listed.append(msgspec.Raw(msgspec.json.encode(entry.finding.as_json() | times)))
-        await time_slice.yield_if_spent()
     document = {
         "summary": Summary.of(state.result.uses, (entry.finding for entry, _ in entries)),
         "findings": listed,

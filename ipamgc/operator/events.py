@@ -16,11 +16,11 @@ from ipamgc.operator.conditions import conditions
 from ipamgc.operator.kopf_thread import ConfigEvent
 from ipamgc.operator.status import Decisions
 from ipamgc.telemetry.logs import log, printable
-from ipamgc.timing import Backoff, monotonic, wait_and_clear
+from ipamgc.timing import Backoff, monotonic
 
 # Between two Events of one reason.
 _GAP_SECONDS = 30
-_LOOK_SECONDS = 2
+_LOOK_SECONDS = 1
 _OPENINGS = {
     "WouldRelease": "Dry-run would collect",
     "Released": "Collected",
@@ -47,9 +47,9 @@ class ConfigEvents:
         self._posted_at: dict[str, float] = {}
         self._last_applied = ""
 
-    async def run(self, news: asyncio.Event) -> NoReturn:
+    async def run(self) -> NoReturn:
         while True:
-            await wait_and_clear(news, _LOOK_SECONDS)
+            await asyncio.sleep(_LOOK_SECONDS)
             self.post_what_is_due()
 
     def post_what_is_due(self) -> None:

@@ -29,7 +29,7 @@ from ipamgc.kube.client import Body, Client
 from ipamgc.kube.resources import CONFIGS
 from ipamgc.operator.conditions import conditions
 from ipamgc.telemetry.logs import log
-from ipamgc.timing import Backoff, monotonic, wait_and_clear, wall_clock
+from ipamgc.timing import Backoff, monotonic, wall_clock
 
 T = TypeVar("T")
 
@@ -96,7 +96,6 @@ class Decisions:
             self.releases.add(Release(**entry))
 
 
-_SHORTEST_GAP_SECONDS = 1
 _LOOK_SECONDS = 1
 # These change all day. Alone, they wait for the next heartbeat.
 _ROUTINE: Any = {"heartbeat": True, "last_pass": True, "counts": {"blocks", "allocations"}}
@@ -121,14 +120,13 @@ class StatusWriter:
         self._counted, self._taken_over_at = Counter[str](), -math.inf
         self._outcomes_written = Counter[str]()
 
-    async def run(self, news: asyncio.Event) -> NoReturn:
+    async def run(self) -> NoReturn:
         backoff = Backoff(1)
         while True:
-            await wait_and_clear(news, _LOOK_SECONDS)
+            await asyncio.sleep(_LOOK_SECONDS)
             try:
                 await self.write()
                 backoff.reset()
-                await asyncio.sleep(_SHORTEST_GAP_SECONDS)
             except ApiError as error:
                 log.warning("cannot write the status", error=error.with_advice)
                 await asyncio.sleep(backoff.next_delay())

@@ -6,10 +6,9 @@ from unittest.mock import Mock
 
 import pytest
 
+from ipamgc.cache import blocks
 from ipamgc.cache.cache import Cache
 from ipamgc.cache.changes import Changes
-from ipamgc.cache.namespaces import NamespaceTable
-from ipamgc.cache.tables import squeeze, unsqueeze
 from ipamgc.core.addresses import LAST_ADDRESS, Span
 from ipamgc.core.allocator import Allocator
 from ipamgc.core.catalogue import Kind
@@ -65,17 +64,16 @@ def random_world(chance):
 
 
 def contents(cache):
-    blocks = [cache.block(name) for name in sorted(cache.block_table.names())]
     handles = {name: cache.handle(name) for name in HANDLES}
     return {
         "counts": [table.count for table in cache.tables],
         "pods": [cache.pod(name) for name in PODS],
         "waiting": cache.pod_table.waiting,
         "sandboxes": [sorted(cache.pods_in_sandbox(h.partition(".")[2])) for h in HANDLES],
-        "namespaces": list(cache.namespace_table),
+        "namespaces": cache.namespace_table.starting(""),
         "claims": {a: sorted(c) for a, c in cache.claims(Span(0, LAST_ADDRESS)).items()},
-        "blocks": [(b.name, b.allocations, b.affinity, bool(b.problem)) for b in blocks],
-        "uses": sorted(cache.block_table.uses()),
+        "blocks": [(b.name, b.allocations, b.affinity, bool(b.problem)) for b in cache.blocks()],
+        "uses": cache.block_uses(),
         "handles": handles,
         "mentions": [
             sorted(lookup(name))
@@ -100,9 +98,7 @@ async def test_any_sequence_of_changes_gives_the_cache_built_from_scratch(
     seed, collide, monkeypatch
 ):
     if collide:
-        for table in ("tables", "pods", "blocks"):
-            digest = f"ipamgc.cache.{table}.digest"
-            monkeypatch.setattr(digest, lambda text: sum(text.encode()) % 3)
+        monkeypatch.setattr(blocks, "_digest", lambda kind, name: sum(name.encode()) % 3)
     chance, changes, live = random.Random(seed), Changes(Mock()), {}
     cache = changes.cache
     surveyor, tables = Surveyor(cache), routes(cache)
@@ -138,9 +134,7 @@ async def test_any_sequence_of_changes_gives_the_cache_built_from_scratch(
 
 
 @pytest.mark.parametrize("batches", [[[0, 1]], [[0], [1]], [[0, 0], [1, 1]], [[0], [0, 1]]])
-def test_pods_listed_under_one_digest_keep_their_own_claims(batches, monkeypatch):
-    for module in ("tables", "pods"):
-        monkeypatch.setattr(f"ipamgc.cache.{module}.digest", lambda name: 7)
+def test_pods_that_are_listed_twice_count_once(batches):
     pods, table = [Pod("ns/a", claims=(1,)), Pod("ns/b", claims=(2,))], Cache().pod_table
     for batch in batches:
         table.put_all([pods[index] for index in batch])
@@ -149,15 +143,15 @@ def test_pods_listed_under_one_digest_keep_their_own_claims(batches, monkeypatch
 
 
 @pytest.mark.parametrize("block_first", [True, False])
-def test_a_handle_gets_its_whole_name_back_when_its_block_lets_go(block_first):
+def test_a_handle_is_unmentioned_once_its_block_lets_go(block_first):
     cache, name = Cache(), pod_handle("ns/a")
     used = Block("b", cidr="10.0.0.0/30", allocations=(Allocation(0, Owner.POD, name),))
     handle = Handle(name, blocks=("10.0.0.0/30",), version="7.abcdef01")
     for record in (used, handle) if block_first else (handle, used):
         (cache.block_table if record is used else cache.handle_table).put(record)
-    assert (cache.handle(name), [*cache.handle_table.unmentioned()]) == (handle, [[]])
+    assert (cache.handle(name), [*cache.unmentioned_handles()]) == (handle, [[]])
     cache.block_table.remove("b")
-    assert (cache.handle(name), [*cache.handle_table.unmentioned()]) == (handle, [[name]])
+    assert (cache.handle(name), [*cache.unmentioned_handles()]) == (handle, [[name]])
     cache.block_table.put(used)
     cache.handle_table.begin_generation()
     assert ([*cache.handle_table.sweep()], cache.handle(name)) == ([name], None)
@@ -174,27 +168,6 @@ def test_records_come_back_whole():
     for body in world:
         table, codec = routes(cache)[body["kind"]]
         assert table.get(codec.from_body(body).name) == codec.from_body(body)
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "",
-        "a",
-        pod_handle("x"),
-        "ab" * 8,
-        "ab" * 200,
-        "abc" * 7,
-        "k8s-pod-network.",
-        "1:" + "0f" * 16,
-        "AB" * 16,
-        "ab cd",
-        "a.b:0f",
-        "é." + "00" * 8,
-    ],
-)
-def test_squeezing_loses_nothing(text):
-    assert unsqueeze(squeeze(text)) == text
 
 
 async def following(world):
@@ -287,7 +260,9 @@ async def test_a_pass_asks_the_allocator_only_about_the_nodes_that_changed(monke
     surveyor, changes, _, _ = await following(world)
     asked, for_node = [], Allocator.for_node
     monkeypatch.setattr(Allocator, "for_node", lambda a, n: asked.append(n.name) or for_node(a, n))
-    monkeypatch.setattr(NamespaceTable, "__iter__", None)
+    monkeypatch.setattr(
+        changes.cache.namespace_table, "names", lambda: map(pytest.fail, ["all were read"])
+    )
     cache_of(
         [world.node("m7", labels={"a": "b"}, ready=True), world.namespace("new")], changes.cache
     )
@@ -295,14 +270,14 @@ async def test_a_pass_asks_the_allocator_only_about_the_nodes_that_changed(monke
     assert asked == ["m7"]
 
 
-def test_namespaces_that_are_alike_cost_little_more_than_their_names():
+def test_many_namespaces_take_little_memory():
     world = World(bare=True)
     for number in range(3000):
         name = f"team-{number}"
         labels = {f"policy.example/rule-{n}": f"restricted-to-tier-{n}" for n in range(20)}
         world.namespace(name, labels=labels | {f"{name}.tree.example/depth": "0", "name": name})
     cache = cache_of(world)
-    assert cache.namespace_table.size_in_bytes() < 3000 * 120
+    assert cache.namespace_table.size_in_bytes() < 400 << 10
     assert (
         cache.namespace(name).labels.as_dict()
         == world.of_kind("Namespace")[-1]["metadata"]["labels"]

@@ -7,9 +7,9 @@ import pytest
 from ipamgc.cache import pods as pod_tables
 from ipamgc.cache.cache import Cache
 from ipamgc.cache.changes import Dirty
-from ipamgc.cache.tables import PackedTable
 from ipamgc.core.model import Pod, Request
 from ipamgc.engine.survey import Surveyor
+from ipamgc.tables import StoredTable
 from tests.lab.world import World
 from tests.support import cache_of
 
@@ -56,15 +56,15 @@ def one_service(count):
     "shape", [storm, one_handle, one_handle_on_a_deleted_node, empty_blocks, one_service]
 )
 async def test_a_full_scan_is_linear(shape, monkeypatch):
-    query, rows = PackedTable._rows, []
+    query, rows = StoredTable._rows, []
     caches = [cache_of(shape(count)) for count in (40, 400)]
 
-    def counting(*arguments):
-        found = query(*arguments)
+    def counting(*arguments, **options):
+        found = query(*arguments, **options)
         rows[-1] += len(found) + 1
         return found
 
-    monkeypatch.setattr(PackedTable, "_rows", counting)
+    monkeypatch.setattr(StoredTable, "_rows", counting)
     for cache in caches:
         rows.append(0)
         await Surveyor(cache).survey(Dirty(everything=True))

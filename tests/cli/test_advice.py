@@ -45,7 +45,7 @@ def pools_of_running_pods(world):
     allocator = Allocator(cache, time.time())
     return {
         pod.name: allocator.eligible_pools(node, pod.namespace)
-        for pod in cache.pod_table.named("")
+        for pod in cache.pod_table.starting("")
         if pod.reported and not pod.names_pools and (node := cache.node(pod.node))
         if not allocator.for_pod(pod).reason
     }

@@ -15,9 +15,9 @@ from ipamgc.datastore import connect
 from ipamgc.datastore.etcd import client as client_module
 from ipamgc.datastore.etcd import options
 from ipamgc.datastore.etcd.client import EtcdClient
-from ipamgc.datastore.etcd.follower import RangeFollower, list_all
+from ipamgc.datastore.etcd.follower import RangeFollower
 from ipamgc.datastore.etcd.keys import NODES
-from ipamgc.datastore.etcd.nodes import Hosts
+from ipamgc.datastore.etcd.nodes import Hosts, decode_host
 from ipamgc.datastore.etcd.options import EtcdOptions
 from ipamgc.datastore.etcd.wire import EtcdError, Range
 from ipamgc.errors import GateShutError, SetupError
@@ -229,7 +229,7 @@ async def test_another_member_takes_over_and_a_replaced_etcd_is_listed_anew(memb
     urls, hosts = [new_url() for _ in range(3)], Hosts()
     processes = members(urls)
     client = EtcdClient(EtcdOptions((new_url(), *urls)))
-    follower = RangeFollower(client, "nodes", Range.under(NODES), hosts)
+    follower = RangeFollower(client, Range.under(NODES), decode_host, hosts)
     async with aclosing(client), asyncio.timeout(120), asyncio.TaskGroup() as group:
         ((key, value),) = as_text([calico_node("first")])
         await client.write(key, value.encode(), 0, lambda: None)
@@ -240,7 +240,7 @@ async def test_another_member_takes_over_and_a_replaced_etcd_is_listed_anew(memb
         await asyncio.to_thread(eventually, lambda: answers(Etcd(urls[2])))
         Etcd(urls[2]).write(as_text([calico_node("second")]))
         await until_current(follower)
-        assert hosts.by_name.keys() == {"first", "second"}
+        assert hosts.records.keys() == {"first", "second"}
         await client.write(key, None, (await client.get(key)).mod_revision, lambda: None)
 
         for process in processes:
@@ -250,7 +250,7 @@ async def test_another_member_takes_over_and_a_replaced_etcd_is_listed_anew(memb
         for _ in range(9):
             Etcd(urls[1]).write(as_text([calico_node("third")]))
         await until_current(follower)
-        assert hosts.by_name.keys() == {"third"}
+        assert hosts.records.keys() == {"third"}
         running.cancel()
 
 
@@ -317,8 +317,8 @@ async def test_a_page_over_the_size_limit_is_asked_for_in_smaller_parts(lab, mon
     async with aclosing(EtcdClient(EtcdOptions((lab.etcd.url,)))) as client:
         with pytest.raises(EtcdError, match="MiB"):
             await client.range(Range.under(NODES))
-        await list_all(client, Range.under(NODES), hosts := Hosts())
-    assert len(hosts.by_name) == 30
+        await RangeFollower(client, Range.under(NODES), decode_host, hosts := Hosts()).list_once()
+    assert len(hosts.records) == 30
 
 
 async def test_a_write_that_is_stopped_as_it_leaves_is_not_sent(lab):

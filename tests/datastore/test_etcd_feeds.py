@@ -12,7 +12,7 @@ from ipamgc.datastore.decoders.codecs import CODECS
 from ipamgc.datastore.etcd import follower
 from ipamgc.datastore.etcd.client import _reports_progress_safely
 from ipamgc.datastore.etcd.nodes import Hosts
-from ipamgc.datastore.etcd.pods import Endpoints, PodJoin
+from ipamgc.datastore.etcd.pods import PodJoin, decode_endpoint
 from ipamgc.datastore.etcd.wire import MESSAGES, Entry
 from ipamgc.errors import RequestError
 from ipamgc.timing import monotonic
@@ -164,21 +164,18 @@ def test_an_endpoints_change_does_not_save_a_deleted_pod_from_a_relist():
         join.put_all([pods.get(name) for name in listed])
         for name in ("shop/new", "shop/stays"):
             address = f"10.0.0.{len(listed)}/32"
-            join.endpoints.put(entry_of(endpoint(name, "n1", [address], "sandbox")))
+            join.endpoints.put(
+                decode_endpoint(entry_of(endpoint(name, "n1", [address], "sandbox")))
+            )
         list(join.sweep())
     assert (table.get("shop/new"), table.get("shop/stays").claims) == (None, (0x0A000001,))
 
 
 def test_only_pods_have_endpoints_and_an_unreadable_one_is_kept():
-    endpoints, (key, value) = (
-        Endpoints(lambda pod: None),
-        endpoint("shop/a--b-k8s-c", "x-k8s-y", [], "id"),
-    )
-    endpoints.put(entry_of((key.replace("-k8s-a", "-openstack-a"), value)))
-    endpoints.put(entry_of((key, "[")))
-    (found,) = endpoints.of("shop/a--b-k8s-c")
-    assert (endpoints.count, found.addresses) == (1, None)
-    assert endpoints.pods_on("x-k8s-y") == {"shop/a--b-k8s-c"}
+    key, value = endpoint("shop/a--b-k8s-c", "x-k8s-y", [], "id")
+    assert decode_endpoint(entry_of((key.replace("-k8s-a", "-openstack-a"), value))) is None
+    found = decode_endpoint(entry_of((key, "[")))
+    assert (found.pod, found.host, bool(found.unreadable)) == ("shop/a--b-k8s-c", "x-k8s-y", True)
 
 
 async def test_a_loss_is_confirmed_only_of_a_sandbox_that_was_seen_running(lab, following):

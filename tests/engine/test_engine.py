@@ -31,9 +31,7 @@ class Running(Link):
             parse_spec({"dryRun": False, **spec}),
             MemoryStore(self.cluster, self),
         )
-        self.engine = Engine(
-            self.store, self, journal=Journal(), metrics=SyncMetrics(), on_pass=lambda: None
-        )
+        self.engine = Engine(self.store, self, journal=Journal(), metrics=SyncMetrics())
         self.task = asyncio.create_task(self.engine.run())
 
     async def reread(self):

@@ -33,7 +33,7 @@ class InProcess:
         self._started.set_result(asyncio.current_task())
         with suppress(asyncio.CancelledError):
             async with Client.connect(target) as client, open_datastore(client) as store:
-                reports = {"journal": Journal(), "metrics": SyncMetrics(), "on_pass": lambda: None}
+                reports = {"journal": Journal(), "metrics": SyncMetrics()}
                 await Engine(store, self, **reports).run()
 
     async def reread(self):

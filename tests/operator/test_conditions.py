@@ -97,7 +97,7 @@ class Replica:
 
 async def test_a_quiet_leader_writes_only_its_heartbeat_and_a_standby_nothing():
     replica = Replica()
-    task = asyncio.create_task(replica.writer.run(asyncio.Event()))
+    task = asyncio.create_task(replica.writer.run())
     await asyncio.sleep(100)
     replica.state = replace(replica.state, is_leader=False)
     await asyncio.sleep(100)

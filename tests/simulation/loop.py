@@ -27,6 +27,9 @@ class VirtualLoop(asyncio.BaseEventLoop):
         self._now += timeout
         return ()
 
+    def _write_to_self(self):
+        """There is no other thread to wake."""
+
     def _process_events(self, events):
         pass
 
@@ -55,7 +58,7 @@ class _Clocks:
 
     def monotonic(self):
         # Only time slices read this, so long work yields at points that the seed decides.
-        self._work += timing.TimeSlice.SLICE_SECONDS / 40
+        self._work += timing.SLICE_SECONDS / 40
         return self._work
 
 

@@ -159,9 +159,7 @@ class Controller(Process):
         self.lease = Lease(
             self, namespace="a", name="b", identity=self.name, seconds=15, on_change=self._changed
         )
-        self.engine = Engine(
-            self.store, self, journal=Journal(), metrics=SyncMetrics(), on_pass=lambda: None
-        )
+        self.engine = Engine(self.store, self, journal=Journal(), metrics=SyncMetrics())
         try:
             async with asyncio.TaskGroup() as group:
                 for work in (self.engine.run(), self.lease.run(), self._follow_config()):

@@ -122,7 +122,7 @@ class MemoryStore:
         self.feeds[kind] = MemoryFeed(self, kind, sink, health_changed)
         return self.feeds[kind]
 
-    async def load(self, kind, sink, progress=lambda count: None, served=lambda: None):
+    async def load(self, kind, sink, served=lambda: None):
         await self.link.travel()
         records = [
             item.record
@@ -135,7 +135,6 @@ class MemoryStore:
         sink.begin_generation()
         sink.put_all(records)
         deque(sink.sweep(), 0)
-        progress(len(records))
 
     async def bodies(self, kind):
         for item in list(self.cluster.items[kind].values()):

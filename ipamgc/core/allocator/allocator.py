@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from ipamgc.core.addresses import Address
 from ipamgc.core.allocator.answers import Answer, Prospect, Reason, refused, unknown
 from ipamgc.core.allocator.capacity import Stock
-from ipamgc.core.allocator.cluster import Cluster
 from ipamgc.core.allocator.eligibility import Choice
 from ipamgc.core.allocator.evidence import Evidence
 from ipamgc.core.allocator.requests import (
@@ -20,6 +19,7 @@ from ipamgc.core.allocator.requests import (
 from ipamgc.core.allocator.search import Supply, assign
 from ipamgc.core.model import Node, Pod, Pool, Request
 from ipamgc.core.selectors import MOST_POOLS
+from ipamgc.core.view import Cluster
 from ipamgc.core.words import shortened
 
 _NOTHING = Request()

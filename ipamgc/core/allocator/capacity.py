@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from ipamgc.core.addresses import Address, Span, SpanSet, block_name, merge, parse_cidr
-from ipamgc.core.allocator.cluster import BlockUse, Cluster
 from ipamgc.core.allocator.eligibility import eligibility_of
-from ipamgc.core.model import Allocation, Owner, Pool
+from ipamgc.core.model import Allocation, BlockUse, Owner, Pool
 from ipamgc.core.pools import block_length, block_span_at, pool_of
+from ipamgc.core.view import Cluster
 
 # Calico takes another node's empty block only once that node has had it this long.
 RECLAIM_SECONDS = 60

@@ -11,9 +11,8 @@ from typing import NamedTuple
 
 from ipamgc.core.addresses import Span, parse_go_network
 from ipamgc.core.allocator.answers import Answer, PoolVerdict, Reason, refused, unknown
-from ipamgc.core.allocator.cluster import Features
 from ipamgc.core.allocator.requests import NAME_LABEL, NamedPools, NamespaceTraits, NodeTraits
-from ipamgc.core.model import ClusterInfo, Namespace, Node, Pool
+from ipamgc.core.model import ClusterInfo, Features, Namespace, Node, Pool
 from ipamgc.core.pools import Pools
 from ipamgc.core.selectors import MOST_POOLS, BadSelector, SelectorIndex, parse_selector
 from ipamgc.core.words import listed, shortened

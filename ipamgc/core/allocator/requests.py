@@ -7,8 +7,7 @@ import msgspec
 
 from ipamgc.core.addresses import IPV6, Address, parse_address
 from ipamgc.core.allocator.answers import Answer, Reason, refused, unknown
-from ipamgc.core.allocator.cluster import Features
-from ipamgc.core.model import LONGEST_REQUEST, Labels, Node, Request
+from ipamgc.core.model import LONGEST_REQUEST, Features, Labels, Node, Request
 from ipamgc.core.words import shortened
 
 NAME_LABEL = "kubernetes.io/metadata.name"

@@ -163,7 +163,6 @@ def config(found: Object[ConfigSpec]) -> model.IpamConfig:
         auto_allocate_blocks=spec.auto_allocate_blocks,
         block_limit=spec.max_blocks_per_host or model.IpamConfig("").block_limit,
         cooldown_seconds=spec.ip_cooldown_seconds or 0,
-        max_blocks_per_host=spec.max_blocks_per_host or 0,
     )
 
 

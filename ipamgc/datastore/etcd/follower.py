@@ -2,20 +2,24 @@
 
 import asyncio
 import random
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
-from typing import NoReturn
+from sys import intern
+from typing import Any, NoReturn
 
+from ipamgc.core.model import ObjectKind
 from ipamgc.datastore.etcd.client import EtcdClient, Watch
-from ipamgc.datastore.etcd.keys import NODES
-from ipamgc.datastore.etcd.nodes import Hosts, Listener
+from ipamgc.datastore.etcd.keys import NODES, RANGES, name_of
+from ipamgc.datastore.etcd.nodes import Hosts, Listener, decode_host
+from ipamgc.datastore.etcd.objects import body_of, record_of
 from ipamgc.datastore.etcd.wire import NEWEST_FIRST, Entry, EtcdError, Fault, Range
 from ipamgc.datastore.protocol import Feed
 from ipamgc.errors import RequestError
 from ipamgc.kube.follower import Follower
-from ipamgc.kube.lists import Filler, Progress, Sink, no_progress, read_pages
+from ipamgc.kube.lists import Filler, read_pages
 from ipamgc.kube.wire import Page
-from ipamgc.timing import TimeSlice, monotonic
+from ipamgc.tables import Table
+from ipamgc.timing import monotonic, paced
 
 # A watch that has been silent for about this long must show that it has missed nothing.
 QUIET_SECONDS = 60
@@ -40,44 +44,31 @@ def pages(etcd: EtcdClient, keys: Range) -> AsyncGenerator[Page, None]:
     return read_pages(read, etcd.page_slots)
 
 
-async def list_all(
-    etcd: EtcdClient, keys: Range, sink: Sink[Entry], progress: Progress = no_progress
-) -> tuple[int, int]:
-    """Make the sink equal to the range. Returns the revision that it shows, and how many keys."""
-    filler = Filler(sink, lambda page: [[*page.items]], progress)
-    await filler.take_all(pages(etcd, keys))
-    await filler.sweep()
-    return int(filler.version), filler.count
-
-
 class RangeFollower(Follower):
+    """`decode` gives an entry's record, or None for a key that is to be passed over."""
+
     _watch: Watch
 
     def __init__(
         self,
         etcd: EtcdClient,
-        label: str,
         keys: Range,
-        sink: Sink[Entry],
+        decode: Callable[[Entry], Any],
+        sink: Table[Any],
         *listeners: asyncio.Event,
     ) -> None:
-        super().__init__(label, *listeners)
-        self._etcd, self._keys, self._sink = etcd, keys, sink
+        super().__init__(sink.label, *listeners)
+        self._etcd, self._keys, self._decode, self._sink = etcd, keys, decode, sink
         # The sink is the range as it was at this revision, when it had this many keys.
         self._revision = self._cluster = self.count = 0
-        self._outdated: set[str] = set()
 
-    def read_again(self, keys: set[str]) -> None:
-        """These have not changed, but what they mean has."""
-        if keys:
-            self._outdated |= keys
-            self._set_problem(self.problem or "a node's name has changed", self.error)
-            self._wake()
-
-    async def _list(self) -> None:
-        self._outdated, self._revision, self._cluster = set(), 0, 0
+    async def list_once(self) -> None:
+        self._revision = self._cluster = 0
         await self._present_revision()
-        self._revision, self.count = await list_all(self._etcd, self._keys, self._sink)
+        filler = Filler(self._sink, lambda page: [[*filter(None, map(self._decode, page.items))]])
+        await filler.take_all(pages(self._etcd, self._keys))
+        await filler.sweep()
+        self._revision, self.count = int(filler.version), filler.count
         self._put_off_check()
 
     @asynccontextmanager
@@ -91,24 +82,12 @@ class RangeFollower(Follower):
             raise
 
     async def _follow_changes(self) -> None:
-        for key in [*self._outdated]:
-            self._outdated.discard(key)
-            try:
-                if entry := await self._etcd.get(key, revision=self._revision):
-                    self._sink.put(entry)
-            except EtcdError:
-                self._outdated.add(key)
-                raise
-        if not self._outdated and self.current_as_of >= self._wanted_as_of:
-            self._set_problem("")
-            has_reply = False
-            async with self._until_needed():
-                has_reply = await self._watch.wait(self._check_at - monotonic())
-            if has_reply:
-                await self._apply_reply()
-
-    async def _check(self) -> None:
-        await self._catch_up()
+        self._set_problem("")
+        has_reply = False
+        async with self._until_needed():
+            has_reply = await self._watch.wait(self._check_at - monotonic())
+        if has_reply:
+            await self._apply_reply()
 
     async def _catch_up(self) -> None:
         """A quiet range never reaches etcd's revision, so etcd is asked to say that it has."""
@@ -145,18 +124,14 @@ class RangeFollower(Follower):
         return int(now.revision)
 
     async def _apply_reply(self) -> None:
-        reply, known, time_slice = self._watch.take(), self._revision, TimeSlice()
-        for event in reply.events:
+        reply, known = self._watch.take(), self._revision
+        async for event in paced(reply.events):
             if (entry := Entry.of(event.kv)).mod_revision <= known:
                 continue
-            if event.deleted:
-                self.count -= 1
-                self._sink.discard(entry)
-            else:
-                self.count += entry.create_revision == entry.mod_revision
-                self._sink.put(entry)
+            self.count += -1 if event.deleted else entry.create_revision == entry.mod_revision
+            if record := self._decode(entry):
+                self._sink.discard(record) if event.deleted else self._sink.put(record)
             self._revision = entry.mod_revision
-            await time_slice.yield_if_spent()
         if self._watch.has_progress and not reply.events:
             self._revision = max(known, reply.header.revision)
         self._put_off_check()
@@ -165,13 +140,67 @@ class RangeFollower(Follower):
         self._check_at = monotonic() + QUIET_SECONDS * random.uniform(0.75, 1)
 
 
+class ObjectFollower(RangeFollower):
+    """Of one kind of object. Those that name a host are read again if its node changes."""
+
+    def __init__(
+        self,
+        etcd: EtcdClient,
+        kind: ObjectKind,
+        hosts: Hosts,
+        sink: Table[Any],
+        changed: asyncio.Event,
+    ) -> None:
+        super().__init__(etcd, RANGES[kind], self._record, sink, changed)
+        self._kind, self._hosts = kind, hosts
+        self._hosts_in: dict[str, tuple[str, ...]] = {}
+        self._outdated: set[str] = set()
+
+    def host_changed(self, name: str, before: str, after: str) -> None:
+        if before != after and (
+            keys := {k for k, hosts in self._hosts_in.items() if name in hosts}
+        ):
+            self._outdated |= keys
+            self._set_problem(self.problem or "a node's name has changed", self.error)
+            self.wake()
+
+    async def list_once(self) -> None:
+        self._hosts_in, self._outdated = {}, set()
+        await super().list_once()
+
+    async def _follow_changes(self) -> None:
+        if not self._outdated:
+            await super()._follow_changes()
+            return
+        key = next(iter(self._outdated))
+        entry = await self._etcd.get(key, revision=self._revision)
+        self._outdated.discard(key)
+        if record := entry and self._record(entry):
+            self._sink.put(record)
+
+    def _record(self, entry: Entry) -> Any:
+        if (name := name_of(self._kind, entry.key)) is None:
+            return None
+        named: set[str] = set()
+
+        def rename(host: str) -> str:
+            named.add(intern(host))
+            return self._hosts.node_of(host)
+
+        body = body_of(self._kind, name, entry, rename)
+        self._hosts_in.pop(entry.key, None)
+        # A deleted entry has no revision of its creation.
+        if named and entry.create_revision:
+            self._hosts_in[entry.key] = tuple(named)
+        return record_of(self._kind, body)
+
+
 class HostSource:
     """Keeps the one copy of Calico's Nodes: by a watch while any feed runs, or else by lists."""
 
     def __init__(self, etcd: EtcdClient) -> None:
         self.hosts = Hosts()
-        self.follower = RangeFollower(etcd, "Calico Nodes", Range.under(NODES), self.hosts)
-        self._etcd = etcd
+        self.follower = RangeFollower(etcd, Range.under(NODES), decode_host, self.hosts)
         self._filling = asyncio.Lock()
         self._followers = 0
 
@@ -187,7 +216,7 @@ class HostSource:
     async def refresh(self) -> None:
         if not self._followers:
             async with self._filling:
-                await list_all(self._etcd, Range.under(NODES), self.hosts)
+                await self.follower.list_once()
             return
         moment = monotonic()
         await self.follower.current(moment)
@@ -231,6 +260,11 @@ class JoinedFeed:
 
     async def current(self, moment: float) -> None:
         await asyncio.gather(*(part.current(moment) for part in self._parts))
+
+    async def list_once(self) -> None:
+        await self._source.refresh()
+        for part in self._parts[1:]:
+            await part.list_once()
 
     async def run(self) -> NoReturn:
         source = self._source

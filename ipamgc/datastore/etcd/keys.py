@@ -1,7 +1,6 @@
 """Where Calico keeps each kind of object, and the name that each key goes by in our records."""
 
 import re
-from typing import NamedTuple
 
 from ipamgc.core.addresses import block_name
 from ipamgc.core.model import ObjectKind
@@ -66,20 +65,12 @@ def _place(address: str, length: str) -> str:
     return f"ipv{6 if ':' in address else 4}/block/{address}-{length}"
 
 
-class EndpointKey(NamedTuple):
-    # namespace/name
-    pod: str
-    # Calico's name for the node.
-    host: str
-    interface: str
-
-
-def endpoint_key(key: str) -> EndpointKey | None:
-    """None for the endpoint of anything but a pod."""
+def endpoint_name(key: str) -> str | None:
+    """Its pod, Calico's name for the node, and the interface. None if it is of no pod."""
     namespace, _, name = key.removeprefix(_ENDPOINTS).partition("/")
     match [part.replace("--", "-") for part in _BETWEEN_PARTS.split(name)]:
         case [host, "k8s", pod, interface]:
-            return EndpointKey(f"{namespace}/{pod}", host, interface)
+            return f"{namespace}/{pod} {host} {interface}"
         case _:
             return None
 

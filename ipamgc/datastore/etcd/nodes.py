@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
-from msgspec import Struct
 from msgspec.structs import replace
 
-from ipamgc.core.model import Labels, Node
+from ipamgc.core.model import Labels, Node, ObjectKind, Record
 from ipamgc.datastore.decoders.nodes import (
     CALICO_LABELS,
     FOREIGN,
@@ -18,6 +17,7 @@ from ipamgc.datastore.decoders.nodes import (
 from ipamgc.datastore.etcd import keys
 from ipamgc.datastore.etcd.wire import Entry, EtcdError, Fault
 from ipamgc.kube.lists import Sink
+from ipamgc.tables import PlainTable
 from ipamgc.telemetry.logs import log
 
 # Where a Calico Node's spec has what the Kubernetes datastore keeps in each annotation.
@@ -32,13 +32,11 @@ _FIELDS = {
 }
 
 
-class Host(Struct, frozen=True, gc=False):
-    name: str
+class Host(Record, frozen=True):
     # The Kubernetes Node that it refers to, if it does.
     ref: str = ""
     annotations: tuple[tuple[str, str], ...] = ()
     labels: Labels = Labels()
-    unreadable: str = ""
 
     @property
     def node(self) -> str:
@@ -58,74 +56,49 @@ def decode_host(entry: Entry) -> Host:
     except (ValueError, RecursionError, AttributeError, KeyError) as error:
         return Host(name, unreadable=str(error))
     ref = next((ref.get("nodeName", "") for ref in refs if ref.get("orchestrator") == "k8s"), "")
-    return Host(name, ref, tuple(annotations), Labels.of(labels))
+    return Host(name, "", ref, tuple(annotations), Labels.of(labels))
 
 
 # Told of a host's name, and of the node that it went by before and goes by now.
 Listener = Callable[[str, str, str], None]
 
 
-class Hosts:
-    """A sink for Calico's Nodes. A list takes effect only once it is whole."""
+class Hosts(PlainTable[Host]):
+    """By Calico's name for each, and with `find` by the node that it goes by."""
 
     def __init__(self) -> None:
-        self.by_name: dict[str, Host] = {}
-        self.by_node: dict[str, tuple[Host, ...]] = {}
+        super().__init__("Calico Nodes", self._tell, lambda host: [host.node])
         self.listeners: list[Listener] = []
-        self._listed: dict[str, Host] = {}
+
+    def _tell(self, old: Host | None, new: Host | None) -> None:
+        host = new or old
+        assert host
+        for listener in self.listeners:
+            listener(host.name, old.node if old else host.name, self.node_of(host.name))
+
+    @property
+    def nodes(self) -> set[str]:
+        return {host.node for host in self.records.values()}
 
     def node_of(self, name: str) -> str:
         """A host with no Calico Node keeps its name: it is gone unless a Node has that name."""
-        host = self.by_name.get(name)
+        host = self.get(name)
         return host.node if host else name
 
     def names_of(self, node: str) -> list[str]:
         """Every name of Calico's that `node_of` turns into this one."""
-        own = [] if node in self.by_name else [node]
-        return [*(host.name for host in self.by_node.get(node, ())), *own]
+        own = [] if node in self.records else [node]
+        return [*(host.name for host in self.find(node)), *own]
 
     def name_of(self, node: str) -> str:
         """The name to write for a node."""
-        hosts = self.by_node.get(node, ())
-        if len(hosts) > 1 or (not hosts and node in self.by_name):
+        hosts = self.find(node)
+        if len(hosts) > 1 or (not hosts and node in self.records):
             raise EtcdError(f"cannot tell which Calico Node is node {node}", Fault.REFUSED)
         return hosts[0].name if hosts else node
 
     def refer_to_any(self, nodes: Iterable[str]) -> bool:
-        return any(host.ref for node in nodes for host in self.by_node.get(node, ()))
-
-    def begin_generation(self) -> None:
-        self._listed = {}
-
-    def put_all(self, records: Sequence[Entry]) -> None:
-        self._listed.update((host.name, host) for host in map(decode_host, records))
-
-    def sweep(self) -> Iterable[object]:
-        listed, self._listed = self._listed, {}
-        for name in self.by_name.keys() | listed.keys():
-            self._set(name, listed.get(name))
-        return ()
-
-    def put(self, record: Entry) -> None:
-        host = decode_host(record)
-        self._set(host.name, host)
-
-    def discard(self, record: Entry) -> None:
-        self._set(record.key.removeprefix(keys.NODES), None)
-
-    def _set(self, name: str, new: Host | None) -> None:
-        old, before = self.by_name.get(name), self.node_of(name)
-        if old == new:
-            return
-        if old:
-            del self.by_name[name]
-            if others := tuple(host for host in self.by_node.pop(old.node) if host is not old):
-                self.by_node[old.node] = others
-        if new:
-            self.by_name[name] = new
-            self.by_node[new.node] = (*self.by_node.get(new.node, ()), new)
-        for listener in self.listeners:
-            listener(name, before, self.node_of(name))
+        return any(host.ref for node in nodes for host in self.find(node))
 
 
 OUTSIDE = "its Calico Node refers to no Kubernetes Node"
@@ -179,51 +152,35 @@ def merged_body(name: str, body: dict[str, Any] | None, hosts: Sequence[Host]) -
     return body
 
 
-class NodeJoin:
-    """A sink for Kubernetes' Nodes, which passes them on merged."""
+class NodeJoin(PlainTable[Node]):
+    """Kubernetes' Nodes, which it passes on merged."""
 
     def __init__(self, hosts: Hosts, sink: Sink[Node]) -> None:
+        super().__init__(ObjectKind.NODE, lambda *both: self._pass_on(n.name for n in both if n))
         self._hosts, self._sink = hosts, sink
-        # None until a list is whole: before that, every host's Node would look absent.
-        self.nodes: dict[str, Node] | None = None
-        self._listed: dict[str, Node] = {}
+        # Until a list is whole, every host's Node would look absent.
+        self.is_whole = False
 
-    def begin_generation(self) -> None:
-        self._listed = {}
-
-    def put_all(self, records: Sequence[Node]) -> None:
-        self._listed.update((node.name, node) for node in records)
-
-    def sweep(self) -> Iterator[object]:
-        is_first, self.nodes, self._listed = self.nodes is None, self._listed, {}
+    def sweep(self) -> Iterator[str]:
+        yield from super().sweep()
+        is_first, self.is_whole = not self.is_whole, True
         self._sink.begin_generation()
-        all_nodes = map(self._pass_on, sorted(self.nodes.keys() | self._hosts.by_node.keys()))
-        odd = [node.name for node in all_nodes if node and node.foreign not in ("", OUTSIDE)]
+        nodes = [*filter(None, map(self._merged, sorted(self.records.keys() | self._hosts.nodes)))]
+        self._sink.put_all(nodes)
+        odd = [node.name for node in nodes if node.foreign not in ("", OUTSIDE)]
         if odd and is_first:
-            log.warning(
-                "leaving alone what belongs to Calico Nodes with no Kubernetes Node of their own",
-                count=len(odd),
-                nodes=odd[:_MOST_NAMED],
+            event = (
+                "leaving alone what belongs to Calico Nodes with no Kubernetes Node of their own"
             )
+            log.warning(event, count=len(odd), nodes=odd[:_MOST_NAMED])
         yield from self._sink.sweep()
 
-    def put(self, record: Node) -> None:
-        assert self.nodes is not None
-        self.nodes[record.name] = record
-        self._pass_on(record.name)
-
-    def discard(self, record: Node) -> None:
-        assert self.nodes is not None
-        self.nodes.pop(record.name, None)
-        self._pass_on(record.name)
-
     def host_changed(self, name: str, before: str, after: str) -> None:
-        if self.nodes is not None:
-            for node in {before, after}:
-                self._pass_on(node)
+        self._pass_on({before, after})
 
-    def _pass_on(self, name: str) -> Node | None:
-        assert self.nodes is not None
-        node = merged(name, self.nodes.get(name), self._hosts.by_node.get(name, ()))
-        self._sink.put(node) if node else self._sink.discard(Node(name))
-        return node
+    def _merged(self, name: str) -> Node | None:
+        return merged(name, self.get(name), self._hosts.find(name))
+
+    def _pass_on(self, names: Iterable[str]) -> None:
+        for name in names if self.is_whole else ():
+            self._sink.put(node) if (node := self._merged(name)) else self._sink.discard(Node(name))

@@ -1,8 +1,7 @@
 """Calico's values in etcd, to the form of its CRDs with Kubernetes' node names, and back."""
 
 import re
-import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -16,7 +15,6 @@ from ipamgc.datastore.etcd import keys
 from ipamgc.datastore.etcd.nodes import Hosts
 from ipamgc.datastore.etcd.wire import Entry, EtcdError, Fault
 from ipamgc.kube.client import Body
-from ipamgc.kube.lists import Sink
 
 Rename = Callable[[str], str]
 
@@ -102,9 +100,9 @@ def record_of(kind: ObjectKind, body: Body) -> Any:
 def stored_handle_id(handle_id: str, hosts: Hosts) -> str:
     """A tunnel's handle ends in its node's name. One that has Calico's already is left so."""
     found = _TUNNEL_HANDLE.fullmatch(handle_id)
-    if not found or found[2] in hosts.by_name:
+    if not found or found[2] in hosts.records:
         return handle_id
-    named = hosts.by_node.get(found[2], ())
+    named = hosts.find(found[2])
     return found[1] + named[0].name if len(named) == 1 else handle_id
 
 
@@ -145,47 +143,3 @@ def _new_attribute(attribute: Spec, hosts: Hosts) -> Spec:
         if stored["handle_id"] != stored_handle_id(found[0], hosts):
             raise EtcdError(f"node {found[2]} has another Calico Node's name", Fault.REFUSED)
     return stored
-
-
-class Translator:
-    """A sink for one kind's entries, which passes them on as records."""
-
-    def __init__(self, kind: ObjectKind, hosts: Hosts, sink: Sink[Any]) -> None:
-        self._kind, self._hosts, self._sink = kind, hosts, sink
-        self._hosts_in: dict[str, tuple[str, ...]] = {}
-
-    def keys_naming(self, host: str) -> set[str]:
-        return {key for key, hosts in self._hosts_in.items() if host in hosts}
-
-    def begin_generation(self) -> None:
-        self._hosts_in = {}
-        self._sink.begin_generation()
-
-    def put_all(self, records: Sequence[Entry]) -> None:
-        self._sink.put_all([*filter(None, map(self._record, records))])
-
-    def put(self, record: Entry) -> None:
-        if found := self._record(record):
-            self._sink.put(found)
-
-    def discard(self, record: Entry) -> None:
-        if found := self._record(record):
-            self._sink.discard(found)
-        self._hosts_in.pop(record.key, None)
-
-    def sweep(self) -> Iterable[object]:
-        return self._sink.sweep()
-
-    def _record(self, entry: Entry) -> Any:
-        if (name := keys.name_of(self._kind, entry.key)) is None:
-            return None
-        named: set[str] = set()
-
-        def rename(host: str) -> str:
-            named.add(host)
-            return self._hosts.node_of(host)
-
-        body = body_of(self._kind, name, entry, rename)
-        if named:
-            self._hosts_in[entry.key] = tuple(map(sys.intern, named))
-        return record_of(self._kind, body)

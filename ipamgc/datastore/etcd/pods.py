@@ -1,25 +1,23 @@
 """Pods, merged with their WorkloadEndpoints, which hold here what annotations otherwise do."""
 
-import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from ipamgc.core.addresses import Address, format_address
-from ipamgc.core.model import Pod
+from ipamgc.core.model import Pod, Record
 from ipamgc.datastore.decoders.metadata import CALICO, listed_addresses
 from ipamgc.datastore.decoders.pods import LONGEST_SANDBOX
 from ipamgc.datastore.etcd import keys
 from ipamgc.datastore.etcd.nodes import Hosts
 from ipamgc.datastore.etcd.wire import Entry
-from ipamgc.kube.lists import Sink
+from ipamgc.tables import StoredTable
 
-_BATCH = 500
+LABEL = "workloadendpoints"
 
 
 class _Spec(Struct, gc=False):
@@ -31,135 +29,47 @@ class _WorkloadEndpoint(Struct, gc=False):
     spec: _Spec
 
 
-class Endpoint(NamedTuple):
-    # Of Calico's name for the node. A collision can only keep an address.
-    host_digest: int
-    sandbox: str
-    # With commas between them, as in the annotation. None if the endpoint will not decode.
-    addresses: str | None
+class Endpoint(Record, frozen=True):
+    """`name` is as `keys.endpoint_name` gives it."""
+
+    sandbox: str = ""
+    networks: tuple[str, ...] = ()
+
+    @property
+    def pod(self) -> str:
+        return self.name.partition(" ")[0]
+
+    @property
+    def host(self) -> str:
+        return self.name.split(" ")[1]
 
 
-_decode = msgspec.json.Decoder(_WorkloadEndpoint).decode
-
-
-def _digest(host: str) -> int:
-    return hash(host) >> 16
-
-
-def decode_endpoint(host: str, value: bytes) -> Endpoint:
+def decode_endpoint(entry: Entry) -> Endpoint | None:
+    if (name := keys.endpoint_name(entry.key)) is None:
+        return None
     try:
-        spec = _decode(value).spec
+        spec = msgspec.json.decode(entry.value, type=_WorkloadEndpoint).spec
     except (ValueError, RecursionError):
-        return Endpoint(_digest(host), "", None)
+        return Endpoint(name, "its WorkloadEndpoint will not decode")
     sandbox = spec.containerID if len(spec.containerID) <= LONGEST_SANDBOX else ""
-    addresses = ",".join(network.partition("/")[0] for network in spec.ipNetworks or ())
-    return Endpoint(_digest(host), sandbox, addresses)
-
-
-def _squeezed(sandbox: str) -> bytes | str:
-    with suppress(ValueError):
-        if (packed := bytes.fromhex(sandbox)).hex() == sandbox:
-            return packed
-    return sandbox
-
-
-class Endpoints:
-    """A sink for endpoints, in a table for its small size. `changed` hears the pod's name."""
-
-    def __init__(self, changed: Callable[[str], None]) -> None:
-        self.count = 0
-        self._changed, self._generation = changed, 0
-        self._db = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
-        self._db.executescript(
-            """PRAGMA page_size=16384; PRAGMA journal_mode=OFF; PRAGMA temp_store=MEMORY;
-               CREATE TABLE endpoints (pod, host, interface, sandbox, addresses, generation, met,
-                                       PRIMARY KEY (pod, host, interface)) WITHOUT ROWID;
-               BEGIN;"""
-        )
-
-    def close(self) -> None:
-        self._db.close()
-
-    __del__ = close
-
-    def _rows(self, query: str, *values: object) -> list[Any]:
-        return self._db.execute(query, values).fetchall()
-
-    def of(self, pod: str) -> list[Endpoint]:
-        rows = self._rows("SELECT host, sandbox, addresses FROM endpoints WHERE pod=?", pod)
-        return [Endpoint(h, s if isinstance(s, str) else s.hex(), a) for h, s, a in rows]
-
-    def pods_on(self, host: str) -> set[str]:
-        return {
-            pod for (pod,) in self._rows("SELECT pod FROM endpoints WHERE host=?", _digest(host))
-        }
-
-    def mark_met(self, pods: Iterable[Pod], listing: int) -> None:
-        marks = [(listing, pod.name) for pod in pods]
-        self._db.executemany("UPDATE endpoints SET met=? WHERE pod=?", marks)
-
-    def pods_not_met(self, listing: int) -> set[str]:
-        return {pod for (pod,) in self._rows("SELECT pod FROM endpoints WHERE met!=?", listing)}
-
-    def begin_generation(self) -> None:
-        self._generation += 1
-
-    def put_all(self, records: Sequence[Entry]) -> None:
-        for record in records:
-            self.put(record)
-
-    def put(self, record: Entry) -> None:
-        if not (key := keys.endpoint_key(record.key)):
-            return
-        endpoint = decode_endpoint(key.host, record.value)
-        place = (key.pod, endpoint.host_digest, key.interface)
-        new = (_squeezed(endpoint.sandbox), endpoint.addresses)
-        query = "SELECT sandbox, addresses FROM endpoints WHERE (pod, host, interface)=(?,?,?)"
-        old = self._rows(query, *place)
-        self._rows("REPLACE INTO endpoints VALUES (?,?,?,?,?,?,0)", *place, *new, self._generation)
-        self.count += not old
-        if old != [new]:
-            self._changed(key.pod)
-
-    def discard(self, record: Entry) -> None:
-        if key := keys.endpoint_key(record.key):
-            self._remove(key.pod, _digest(key.host), key.interface)
-
-    def sweep(self) -> Iterator[object]:
-        query = "SELECT pod, host, interface FROM endpoints WHERE pod>=? AND generation<? LIMIT ?"
-        pod = ""
-        while rows := self._rows(query, pod, self._generation, _BATCH):
-            for pod, host_digest, interface in rows:
-                self._remove(pod, host_digest, interface)
-                yield pod
-
-    def _remove(self, pod: str, host_digest: int, interface: str) -> None:
-        query = "DELETE FROM endpoints WHERE (pod, host, interface)=(?,?,?)"
-        self.count -= self._db.execute(query, (pod, host_digest, interface)).rowcount
-        self._changed(pod)
-
-
-class PodSink(Sink[Pod], Protocol):
-    def get(self, name: str) -> Pod | None: ...
+    return Endpoint(name, "", sandbox, tuple(spec.ipNetworks or ()))
 
 
 def own_endpoints(pod: Pod | None, endpoints: Iterable[Endpoint], hosts: Hosts) -> list[Endpoint]:
     """A missed DEL leaks the endpoint with the address, so an endpoint alone is no claim."""
     if pod is None or pod.finished or pod.host_network:
         return []
-    its_hosts = [*map(_digest, hosts.names_of(pod.node))]
-    return [endpoint for endpoint in endpoints if endpoint.host_digest in its_hosts]
+    return [endpoint for endpoint in endpoints if endpoint.host in hosts.names_of(pod.node)]
 
 
 def _addresses(endpoints: Iterable[Endpoint]) -> tuple[tuple[Address, ...], str]:
-    return listed_addresses(endpoint.addresses or "" for endpoint in endpoints)
+    return listed_addresses(network for endpoint in endpoints for network in endpoint.networks)
 
 
 def merged(pod: Pod, own: Sequence[Endpoint], earlier: Callable[[str], Pod | None]) -> Pod:
     """`pod` is as it was decoded with its endpoint apart. `earlier` gives its last record."""
     annotated, problem = _addresses(own)
-    if any(endpoint.addresses is None for endpoint in own):
-        problem = "its WorkloadEndpoint will not decode"
+    problem = next((endpoint.unreadable for endpoint in own if endpoint.unreadable), problem)
     sandboxes = {endpoint.sandbox for endpoint in own}
     sandbox = sandboxes.pop() if len(sandboxes) == 1 else ""
     claims = pod.claims if pod.claims == annotated else tuple(sorted({*pod.claims, *annotated}))
@@ -232,8 +142,14 @@ def mismatch(votes: Votes, endpoints: int) -> str:
 class PodJoin:
     """A sink for Kubernetes' pods, which passes them on merged, and again as endpoints change."""
 
-    def __init__(self, hosts: Hosts, sink: PodSink) -> None:
-        self.endpoints = Endpoints(self._merge_again)
+    def __init__(
+        self, hosts: Hosts, sink: StoredTable[Pod], earlier: "PodJoin | None" = None
+    ) -> None:
+        """It takes the place of `earlier`, whose answer stands until its own list is whole."""
+        if earlier:
+            earlier.endpoints.close()
+        self._earlier_mismatch: str = earlier.mismatch if earlier else ""
+        self.endpoints: StoredTable[Endpoint] = StoredTable(LABEL, Endpoint, self._endpoint_changed)
         self.sink, self._hosts = sink, hosts
         # By pod's name, the addresses of endpoints that are not that pod's own.
         self.strays: dict[str, tuple[Address, ...]] = {}
@@ -243,30 +159,30 @@ class PodJoin:
         self._originals: dict[str, Pod] = {}
         # None but during a list.
         self._listed: Votes | None = None
-        self._listing = 0
         self._postponed: set[str] = set()
 
     @property
     def mismatch(self) -> str:
-        return "" if self._votes is None else mismatch(self._votes, self.endpoints.count)
+        votes = self._votes
+        return self._earlier_mismatch if votes is None else mismatch(votes, self.endpoints.count)
 
     def begin_generation(self) -> None:
         # The list will bring every pod, with its endpoint as it is by then.
         self._listed, self._originals = Counter(), {}
-        self._listing += 1
         self.sink.begin_generation()
 
     def put_all(self, records: Sequence[Pod]) -> None:
         assert self._listed is not None
         pods = [*map(self._merge, records)]
         self._listed.update(map(agrees, pods))
-        self.endpoints.mark_met(pods, self._listing)
         self.sink.put_all(pods)
 
-    def sweep(self) -> Iterator[object]:
+    def sweep(self) -> Iterator[str]:
         yield from self.sink.sweep()
         self._votes, self._listed = self._listed, None
-        self._postponed |= self.endpoints.pods_not_met(self._listing)
+        for names in self.endpoints.name_batches():
+            self._postponed.update(self.sink.absent([Endpoint(name).pod for name in names]))
+            yield names[-1]
         while self._postponed:
             self._merge_again(name := self._postponed.pop())
             yield name
@@ -281,12 +197,15 @@ class PodJoin:
 
     def host_changed(self, name: str, before: str, after: str) -> None:
         if before != after:
-            for pod in self.endpoints.pods_on(name):
-                self._merge_again(pod)
+            for endpoint in self.endpoints.names("instr(name, ?)", f" {name} "):
+                self._merge_again(Endpoint(endpoint).pod)
+
+    def _endpoint_changed(self, *both: Endpoint | None) -> None:
+        self._merge_again(next(filter(None, both)).pod)
 
     def _sort_endpoints(self, name: str, pod: Pod | None) -> list[Endpoint]:
         """Notes the strays, and returns the pod's own."""
-        endpoints = self.endpoints.of(name)
+        endpoints = self.endpoints.starting(f"{name} ")
         own = own_endpoints(pod, endpoints, self._hosts)
         self.strays.pop(name, None)
         if own != endpoints and (stray := _addresses({*endpoints} - {*own})[0]):

@@ -17,16 +17,22 @@ from ipamgc.datastore.api_objects import WORKLOADS, ApiObjects
 from ipamgc.datastore.decoders.codecs import CODECS, POD_WITHOUT_ENDPOINT
 from ipamgc.datastore.etcd import keys, nodes, objects, pods
 from ipamgc.datastore.etcd.client import EtcdClient
-from ipamgc.datastore.etcd.follower import HostSource, JoinedFeed, RangeFollower, list_all, pages
+from ipamgc.datastore.etcd.follower import (
+    HostSource,
+    JoinedFeed,
+    ObjectFollower,
+    RangeFollower,
+    pages,
+)
 from ipamgc.datastore.etcd.options import EtcdOptions
 from ipamgc.datastore.etcd.wire import Entry
 from ipamgc.datastore.protocol import BeforeSend, Feed, Stored
 from ipamgc.errors import GoneError, SetupError
 from ipamgc.kube.client import Body, Client
-from ipamgc.kube.lists import Progress, Sink, no_progress
+from ipamgc.kube.lists import Sink
+from ipamgc.tables import StoredTable, Table
 from ipamgc.timing import for_each, retry
 
-_NAMING_NODES = (ObjectKind.BLOCK, ObjectKind.AFFINITY, ObjectKind.NODE, ObjectKind.POD)
 _ADVICE = "check that the kubeconfig's context and etcd's endpoints are of one cluster"
 _NO_CALICO = f"This etcd holds no Calico data (ClusterInformation default is missing): {_ADVICE}"
 _NO_NODE = (
@@ -64,8 +70,8 @@ class EtcdDatastore(ApiObjects):
         feed = self._info_feed
         if not (feed.count if feed and not feed.problem else self._had_info):
             return _NO_CALICO
-        listed = self._node_join.nodes if self._node_join else None
-        if listed is not None and not self._hosts.refer_to_any(listed):
+        listed = self._node_join
+        if listed and listed.is_whole and not self._hosts.refer_to_any(listed.records):
             return _NO_NODE
         mismatch = self._pod_join.mismatch if self._pod_join else ""
         return mismatch and f"{mismatch}: {_ADVICE}"
@@ -76,53 +82,27 @@ class EtcdDatastore(ApiObjects):
         return self
 
     def feed(self, kind: ObjectKind, sink: Sink[Any], health_changed: asyncio.Event) -> Feed:
-        source = self._source
+        source, table = self._source, cast(StoredTable[Any], sink)
         if kind is ObjectKind.NODE:
             self._node_join = node_join = nodes.NodeJoin(self._hosts, sink)
             reflector = super().feed(kind, node_join, health_changed)
             return JoinedFeed(source, node_join.host_changed, health_changed, reflector)
         if kind is ObjectKind.POD:
-            self._pod_join = join = pods.PodJoin(self._hosts, cast(pods.PodSink, sink))
-            endpoints = RangeFollower(
-                self._etcd, "workloadendpoints", keys.ENDPOINTS, join.endpoints, health_changed
-            )
+            self._pod_join = join = pods.PodJoin(self._hosts, table, self._pod_join)
+            endpoints = self._endpoints(join.endpoints, health_changed)
             reflector = super().feed(kind, join, health_changed)
             return JoinedFeed(source, join.host_changed, health_changed, reflector, [endpoints])
         if kind in WORKLOADS:
             return super().feed(kind, sink, health_changed)
-        translator = objects.Translator(kind, self._hosts, sink)
-        follower = RangeFollower(self._etcd, kind, keys.RANGES[kind], translator, health_changed)
+        follower = ObjectFollower(self._etcd, kind, self._hosts, table, health_changed)
         if kind is ObjectKind.INFO:
             self._info_feed = follower
-        if kind not in _NAMING_NODES:
-            return follower
+        if kind in (ObjectKind.BLOCK, ObjectKind.AFFINITY):
+            return JoinedFeed(source, follower.host_changed, health_changed, follower)
+        return follower
 
-        def host_changed(name: str, before: str, after: str) -> None:
-            if before != after:
-                follower.read_again(translator.keys_naming(name))
-
-        return JoinedFeed(source, host_changed, health_changed, follower)
-
-    async def load(
-        self, kind: ObjectKind, sink: Sink[Any], progress: Progress = no_progress
-    ) -> None:
-        if kind in _NAMING_NODES:
-            await self._source.refresh()
-        if kind is ObjectKind.NODE:
-            await super().load(kind, node_join := nodes.NodeJoin(self._hosts, sink), progress)
-            self._node_join = node_join
-        elif kind is ObjectKind.POD:
-            join = pods.PodJoin(self._hosts, cast(pods.PodSink, sink))
-            await list_all(self._etcd, keys.ENDPOINTS, join.endpoints)
-            await super().load(kind, join, progress)
-            # It is as large as the pods' table.
-            join.endpoints.close()
-            self._pod_join = join
-        elif kind in WORKLOADS:
-            await super().load(kind, sink, progress)
-        else:
-            translator = objects.Translator(kind, self._hosts, sink)
-            await list_all(self._etcd, keys.RANGES[kind], translator, progress)
+    def _endpoints(self, table: Table[pods.Endpoint], *listeners: asyncio.Event) -> RangeFollower:
+        return RangeFollower(self._etcd, keys.ENDPOINTS, pods.decode_endpoint, table, *listeners)
 
     def bodies(self, kind: ObjectKind) -> AsyncIterator[Body]:
         """Raises SetupError after Nodes or pods that show the etcd to be another cluster's."""
@@ -140,21 +120,21 @@ class EtcdDatastore(ApiObjects):
                         yield objects.body_of(kind, name, entry, self._hosts.node_of)
 
     async def _node_bodies(self) -> AsyncIterator[Body]:
-        by_node, names = self._hosts.by_node, set()
+        names = set()
         async for body in super().bodies(ObjectKind.NODE):
             names.add(name := body["metadata"]["name"])
-            yield nodes.merged_body(name, body, by_node.get(name, ()))
-        for name in sorted(by_node.keys() - names):
-            yield nodes.merged_body(name, None, by_node[name])
+            yield nodes.merged_body(name, body, self._hosts.find(name))
+        for name in sorted(self._hosts.nodes - names):
+            yield nodes.merged_body(name, None, self._hosts.find(name))
         if not self._hosts.refer_to_any(names):
             raise SetupError(_NO_NODE)
 
     async def _pod_bodies(self) -> AsyncIterator[Body]:
-        endpoints, votes = pods.Endpoints(lambda pod: None), pods.Votes()
-        await list_all(self._etcd, keys.ENDPOINTS, endpoints)
+        endpoints, votes = StoredTable(pods.LABEL, pods.Endpoint), pods.Votes()
+        await self._endpoints(endpoints).list_once()
         async for body in super().bodies(ObjectKind.POD):
             pod = POD_WITHOUT_ENDPOINT.from_body(body)
-            pod = self._merged(pod, endpoints.of(pod.name))
+            pod = self._merged(pod, endpoints.starting(f"{pod.name} "))
             votes[pods.agrees(pod)] += 1
             pods.annotate(body, pod)
             yield body
@@ -197,9 +177,9 @@ class EtcdDatastore(ApiObjects):
         for host in self._hosts.names_of(pod.node) if pod.node else ():
             for entry in await self._etcd.entries(keys.endpoints_of(pod.name, host)):
                 # The prefix of pod "a" is also that of pod "a-b", whose dash is doubled.
-                if (key := keys.endpoint_key(entry.key)) and key.pod == pod.name:
-                    endpoints.append(endpoint := pods.decode_endpoint(host, entry.value))
-                    if endpoint.addresses:
+                if (endpoint := pods.decode_endpoint(entry)) and endpoint.pod == pod.name:
+                    endpoints.append(endpoint)
+                    if endpoint.networks:
                         revisions.append((entry.key, entry.mod_revision))
         return Stored(ObjectKind.POD, self._merged(pod, endpoints), revision=revisions)
 
