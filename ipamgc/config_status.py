@@ -98,9 +98,6 @@ class Status(StatusModel):
         [], description=f"The last {RECENT_REPAIRS} repairs, newest first."
     )
 
-    def condition(self, name: str) -> Condition | None:
-        return next((c for c in self.conditions if c.type == name), None)
-
 
 def parse_status(raw: Any) -> Status:
     try:
@@ -111,7 +108,7 @@ def parse_status(raw: Any) -> Status:
 
 def why_idle(status: Status, *, now: float) -> str:
     """Empty if a stored status shows a controller at work. Else a clause that says why not."""
-    ready = status.condition("Ready")
+    ready = next((each for each in status.conditions if each.type == "Ready"), None)
     seen = parse_rfc3339(status.heartbeat or "")
     if not seen:
         return "no controller has reported on this cluster"

@@ -85,8 +85,8 @@ class Table(ABC, Generic[R]):
             self._reindex([old], [])
             self._changed(old, None)
 
-    def discard(self, record: R) -> None:
-        self.remove(record.name)
+    def put_or_remove(self, name: str, record: R | None) -> None:
+        self.put(record) if record else self.remove(name)
 
     def sweep(self) -> Iterator[str]:
         for name in self._outdated():
@@ -202,12 +202,9 @@ class StoredTable(Table[R]):
     def _rows(self, query: str, *values: object, each: Iterable[Any] | None = None) -> list[Any]:
         """With `each`, the statement runs once for every row of values."""
         try:
-            run = (
-                self._db.execute(query, values)
-                if each is None
-                else self._db.executemany(query, each)
-            )
-            return run.fetchall()
+            if each is not None:
+                return self._db.executemany(query, each).fetchall()
+            return self._db.execute(query, values).fetchall()
         except sqlite3.DatabaseError as error:
             # A failed write leaves the table in any state, so nothing may read it again.
             self.close()
@@ -256,10 +253,9 @@ class StoredTable(Table[R]):
 
     def put_all(self, records: Sequence[R]) -> None:
         """A first list comes in order of name, so its batches need no look at each record."""
-        names, query = {r.name for r in records}, "SELECT 1 FROM records WHERE name BETWEEN ? AND ?"
-        if not 0 < len(records) == len(names) or self._rows(
-            f"{query} LIMIT 1", min(names), max(names)
-        ):
+        names = {record.name for record in records}
+        among = "SELECT 1 FROM records WHERE name BETWEEN ? AND ? LIMIT 1"
+        if not names or len(names) < len(records) or self._rows(among, min(names), max(names)):
             super().put_all(records)
             return
         self._store(records)

@@ -1,6 +1,7 @@
 """Clocks, back-off and bounded parallel work, which spare the API server and our own loop."""
 
 import asyncio
+import math
 import random
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
@@ -112,7 +113,7 @@ async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[object]]) -
 async def wait_and_clear(event: asyncio.Event, seconds: float) -> bool:
     """Whether it was set in time."""
     with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
+        async with asyncio.timeout(None if seconds == math.inf else seconds):
             await event.wait()
     was_set = event.is_set()
     event.clear()

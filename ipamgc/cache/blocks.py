@@ -1,6 +1,6 @@
 """Blocks by name, by address and by what they mention."""
 
-import sys
+import zlib
 from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
@@ -12,11 +12,6 @@ from msgspec.structs import replace
 from ipamgc.core.addresses import NetworkIndex
 from ipamgc.core.model import Block, BlockUse, ObjectKind
 from ipamgc.tables import Listener, StoredTable
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 
 def _digest(kind: ObjectKind, name: str) -> int:
@@ -32,7 +27,7 @@ def _mentions(blocks: Sequence[Block]) -> set[tuple[int, str]]:
 # One change has the same few blocks read several times.
 @lru_cache(maxsize=16)
 def _decode(name: str, body: bytes) -> Block:
-    return replace(json.decode(zstd.ZstdDecompressor().decompress(body), type=Block), name=name)
+    return replace(json.decode(zlib.decompress(body), type=Block), name=name)
 
 
 class BlockTable(StoredTable[Block]):
@@ -41,7 +36,6 @@ class BlockTable(StoredTable[Block]):
         super().__init__(ObjectKind.BLOCK, Block, listener, mentions)
         self.uses: dict[str, BlockUse] = {}
         self.by_network = NetworkIndex[str]()
-        self._packer = zstd.ZstdCompressor(level=1)
 
     def mentioning(self, kind: ObjectKind, name: str) -> list[str]:
         return self._column("SELECT block FROM mentions WHERE what=?", _digest(kind, name))
@@ -51,7 +45,7 @@ class BlockTable(StoredTable[Block]):
         return [by_digest[digest] for digest in self.absent([*by_digest], "mentions", "what")]
 
     def _pack(self, record: Block) -> bytes:
-        return self._packer.compress(super()._pack(record), self._packer.FLUSH_FRAME)
+        return zlib.compress(super()._pack(record), level=1)
 
     def _unpack(self, name: str, body: bytes) -> Block:
         return _decode(name, body)

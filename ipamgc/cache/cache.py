@@ -31,13 +31,6 @@ from ipamgc.core.pools import Pools, block_name_at, block_span_at, pool_of
 from ipamgc.core.view import Claims
 from ipamgc.tables import Listener, PlainTable, StoredTable, Table, unheard
 
-# Nodes are indexed by the 64-address range, the usual block, that each tunnel address is in.
-_RANGE_BITS = 6
-
-
-def _claim_ranges(node: Node) -> set[int]:
-    return {address >> _RANGE_BITS for address in node.claims}
-
 
 def _affine_block(affinity: Affinity) -> list[str]:
     return [intern(block_name(affinity.cidr))]
@@ -46,7 +39,7 @@ def _affine_block(affinity: Affinity) -> list[str]:
 class Cache:
     def __init__(self, listener: Listener[Any] = unheard) -> None:
         self.pod_table = PodTable(listener)
-        self.node_table = PlainTable[Node](ObjectKind.NODE, listener, _claim_ranges)
+        self.node_table = PlainTable[Node](ObjectKind.NODE, listener, lambda node: node.claims)
         self.namespace_table = StoredTable(ObjectKind.NAMESPACE, Namespace, listener)
         self.block_table = BlockTable(listener)
         self.handle_table = StoredTable(ObjectKind.HANDLE, Handle, listener)
@@ -140,7 +133,7 @@ class Cache:
         return self.affinity_table.find(block)
 
     def is_reserved(self, address: Address) -> bool:
-        return any(span.holds(address) for span in self.reserved())
+        return any(span.holds(address) for held in self.reservations() for span in held.spans)
 
     def vm_is_gone(self, name: str) -> bool:
         self.vms_asked.add(name)
@@ -153,10 +146,9 @@ class Cache:
         return claims
 
     def _tunnels(self, span: Span) -> Iterator[tuple[Address, str]]:
-        first, last = span.first >> _RANGE_BITS, span.last >> _RANGE_BITS
         nodes: Iterable[Node] = self.node_table.records.values()
-        if last - first < self.node_table.count:
-            nodes = {node for key in range(first, last + 1) for node in self.node_table.find(key)}
+        if span.size < self.node_table.count:
+            nodes = {n for at in range(span.first, span.last + 1) for n in self.node_table.find(at)}
         return ((a, node.name) for node in nodes for a in node.claims if span.holds(a))
 
     def pools(self) -> Pools:
@@ -180,9 +172,6 @@ class Cache:
 
     def block_uses(self) -> list[BlockUse]:
         return sorted(self.block_table.uses.values(), key=lambda use: use.span or ())
-
-    def reserved(self) -> list[Span]:
-        return [span for held in self.reservations() for span in held.spans]
 
     def blocks_with_handle(self, name: str) -> list[str]:
         return self.block_table.mentioning(ObjectKind.HANDLE, name)

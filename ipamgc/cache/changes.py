@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from ipamgc.cache.cache import Cache, missing_block_at
 from ipamgc.core.addresses import Address, Span, block_name
 from ipamgc.core.ledger import Area
-from ipamgc.core.model import Affinity, Block, Handle, Namespace, Node, Pod, Record
-from ipamgc.core.view import Lookups, bookings
+from ipamgc.core.model import Affinity, Block, Handle, Namespace, Node, Pod
+from ipamgc.core.view import Lookups
 
 # Past this, tracking each change costs more than one full scan.
 _MOST_DIRTY = 20_000
@@ -46,17 +46,32 @@ class Changes:
         # In poll mode: addresses booked or freed since the pods were listed, so not yet judgeable.
         self.newer_than_pods: set[Address | None] | None = None
         self._loading = True
-        self._by_kind: dict[type, Callable[[Any, Any], None]] = {
-            Pod: self._pod,
-            Node: self._node,
-            Namespace: self._namespace,
-            Block: self._block,
-            Handle: self._handle,
-            Affinity: self._affinity,
-        }
 
-    def _note(self, old: Record | None, new: Record | None) -> None:
-        self._by_kind.get(type(new or old), self._anything)(old, new)
+    def _note(self, old: Any, new: Any) -> None:
+        if isinstance(old, Pod):
+            self._note_former_user(old, new)
+        if self._loading and self.newer_than_pods is None:
+            return
+        match new or old:
+            case Block():
+                self._block(old, new)
+            case _ if self._loading:
+                return
+            case Pod(name):
+                self._pod(name, old, new)
+            case Node(name):
+                self._node(name, old, new)
+            case Namespace(name):
+                self._dirty.namespaces.add(name)
+            case Handle(name):
+                self._dirty.handles.add(name)
+                self._dirty.blocks.update(self.cache.blocks_with_handle(name))
+            case Affinity():
+                self._dirty.blocks.update(block_name(each.cidr) for each in (old, new) if each)
+                self._dirty.nodes.update(each.node for each in (old, new) if each)
+            case _:
+                self._dirty.everything = True
+        self._done()
 
     def take(self) -> Dirty:
         dirty, self._dirty, self._loading = self._dirty, Dirty(), False
@@ -85,9 +100,6 @@ class Changes:
         if not self._loading:
             self._observer.cache_changed()
 
-    def _anything(self, old: Record | None, new: Record | None) -> None:
-        self.mark_everything()
-
     def _claimed_blocks(self, *holders: Pod | Node | None) -> set[str]:
         """The blocks that hold their addresses, or would."""
         cache, names = self.cache, set[str]()
@@ -105,19 +117,11 @@ class Changes:
         claimed = filter(self.cache.affinities_of, (block_name(span.cidr) for span in spans))
         return {missing_block_at(self.cache, address), *claimed}
 
-    def _pod(self, old: Pod | None, new: Pod | None) -> None:
-        if self._loading:
-            return
-        pod = new or old
-        assert pod
-        if old:
-            self._note_former_user(old, new)
-        blocks = {*self.cache.blocks_with_pod(pod.name), *self._claimed_blocks(old, new)}
-        if blocks:
-            self._dirty.blocks |= blocks
-            if new:
-                self._observer.pod_changed(new, blocks)
-        self._done()
+    def _pod(self, name: str, old: Pod | None, new: Pod | None) -> None:
+        blocks = {*self.cache.blocks_with_pod(name), *self._claimed_blocks(old, new)}
+        self._dirty.blocks |= blocks
+        if new and blocks:
+            self._observer.pod_changed(new, blocks)
 
     def _note_former_user(self, old: Pod, new: Pod | None) -> None:
         """Its container may run on, and no object says where, unless the allocation does."""
@@ -127,36 +131,21 @@ class Changes:
                 nodes = self.cache.used_elsewhere.get(address, ())
                 self.cache.used_elsewhere[address] = tuple(sorted({*nodes, old.node}))
 
-    def _node(self, old: Node | None, new: Node | None) -> None:
-        if self._loading:
-            return
-        node = new or old
-        assert node
-        self._dirty.nodes.add(node.name)
+    def _node(self, name: str, old: Node | None, new: Node | None) -> None:
+        self._dirty.nodes.add(name)
         self._dirty.blocks |= self._claimed_blocks(old, new)
         networks = {each and (each.runs_calico, each.other_network) for each in (old, new)}
         self._dirty.missing_blocks |= len(networks) > 1
         if old is None or new is None:
-            self._observer.node_changed(node.name, new is not None)
-        self._done()
-
-    def _namespace(self, old: Namespace | None, new: Namespace | None) -> None:
-        self._dirty.namespaces.update(namespace.name for namespace in (old, new) if namespace)
-        self._done()
+            self._observer.node_changed(name, new is not None)
 
     def _block(self, old: Block | None, new: Block | None) -> None:
-        if self._loading and self.newer_than_pods is None:
-            return
         if not self._loading:
             self._observer.block_changed(old, new)
         versions = [block for block in (old, new) if block]
         changed = {*(old.allocations if old else ())} ^ {*(new.allocations if new else ())}
         if self.newer_than_pods is not None and (span := versions[0].span):
             self.newer_than_pods.update(span.first + a.ordinal for a in changed)
-        if old and self.cache.used_elsewhere:
-            remaining = {booking.address for booking in bookings(new)} if new else set()
-            for address in {booking.address for booking in bookings(old)} - remaining:
-                self.cache.used_elsewhere.pop(address, None)
         dirty = self._dirty
         dirty.blocks.add(versions[0].name)
         dirty.nodes.update(a.node for a in changed)
@@ -172,18 +161,3 @@ class Changes:
             self.cache.with_overlap(block).problem for block in versions
         ):
             dirty.everything = True
-        self._done()
-
-    def _handle(self, old: Handle | None, new: Handle | None) -> None:
-        if self._loading:
-            return
-        handle = new or old
-        assert handle
-        self._dirty.handles.add(handle.name)
-        self._dirty.blocks.update(self.cache.blocks_with_handle(handle.name))
-        self._done()
-
-    def _affinity(self, old: Affinity | None, new: Affinity | None) -> None:
-        self._dirty.blocks.update(block_name(found.cidr) for found in (old, new) if found)
-        self._dirty.nodes.update(found.node for found in (old, new) if found)
-        self._done()

@@ -7,7 +7,7 @@ by someone's oversight. Only the claims of other pods, the pools and the indexes
 
 from collections import defaultdict
 from collections.abc import Callable, Collection
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ipamgc.cache.cache import Cache
 from ipamgc.core.addresses import Span
@@ -16,10 +16,12 @@ from ipamgc.core.pools import Pools
 from ipamgc.core.verdicts import Judge
 from ipamgc.core.view import Claims
 from ipamgc.datastore.protocol import Datastore, Stored
+from ipamgc.tables import R, Table
 from ipamgc.timing import for_each
 
 T = TypeVar("T")
-ObjectKey = tuple[ObjectKind, str]
+# The plural of its kind, and its name.
+ObjectKey = tuple[str, str]
 
 
 class FreshView:
@@ -53,7 +55,7 @@ class FreshView:
         assert stored
         return stored
 
-    def forget(self, kind: ObjectKind, name: str) -> None:
+    def forget(self, kind: str, name: str) -> None:
         """Read this IPAM object again when the rules next ask for it."""
         self._read.pop((kind, name), None)
 
@@ -61,14 +63,13 @@ class FreshView:
         """Only for a cache that no watch is feeding."""
         self.index.vms_gone.update(self._vms_gone)
         for (kind, name), stored in self._read.items():
-            table = self.index.table(kind)
-            table.remove(name) if stored is None else table.put(stored.record)
+            self.index.table(ObjectKind(kind)).put_or_remove(name, stored and stored.record)
 
     async def _fetch_vm(self, name: str) -> None:
         self._vms_gone[name] = await self._store.vm_is_gone(name)
 
     async def _fetch(self, key: ObjectKey) -> None:
-        self._read[key] = stored = await self._store.get(*key)
+        self._read[key] = stored = await self._store.get(ObjectKind(key[0]), key[1])
         match stored and stored.record:
             case Pod() as pod:
                 for address in pod.claims:
@@ -80,33 +81,29 @@ class FreshView:
                 for mention in block.mentions:
                     self._blocks[mention].add(block.name)
 
-    def _record(self, kind: ObjectKind, name: str) -> Any:
-        if (kind, name) in self._read:
-            stored = self._read[kind, name]
-            return stored and stored.record
-        self._wanted.add((kind, name))
+    def _record(self, table: Table[R], name: str) -> R | None:
+        if (key := (table.label, name)) in self._read:
+            stored = self._read[key]
+            return stored.record if stored else None
+        self._wanted.add(key)
         # The cache's answer lets this round find what the next will need. It decides nothing.
-        return self.index.table(kind).get(name)
+        return table.get(name)
 
     def pod(self, name: str) -> Pod | None:
-        pod: Pod | None = self._record(ObjectKind.POD, name)
-        return pod
+        return self._record(self.index.pod_table, name)
 
     def node(self, name: str) -> Node | None:
-        node: Node | None = self._record(ObjectKind.NODE, name)
-        return node
+        return self._record(self.index.node_table, name)
 
     def block(self, name: str) -> Block | None:
-        block: Block | None = self._record(ObjectKind.BLOCK, name)
+        block = self._record(self.index.block_table, name)
         return block and self.index.with_overlap(block)
 
     def handle(self, name: str) -> Handle | None:
-        handle: Handle | None = self._record(ObjectKind.HANDLE, name)
-        return handle
+        return self._record(self.index.handle_table, name)
 
     def affinity(self, name: str) -> Affinity | None:
-        affinity: Affinity | None = self._record(ObjectKind.AFFINITY, name)
-        return affinity
+        return self._record(self.index.affinity_table, name)
 
     def missing_handles(self, names: Collection[str]) -> set[str]:
         return {name for name in self.index.missing_handles(names) if not self.handle(name)}

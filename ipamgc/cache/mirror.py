@@ -67,7 +67,7 @@ class PodPoller(Relister):
         self.wake()
 
     def hurry(self) -> None:
-        """Bring the next list forward, at most once an interval."""
+        """Bring the next list forward, at most once an interval: something urgent waits for it."""
         if monotonic() >= self._hurried_at + self._interval():
             self._hurried_at = self._check_at = monotonic()
             self.wake()
@@ -134,14 +134,14 @@ class Mirror:
         self.mark_area, self.mark_node = self._changes.mark_area, self._changes.mark_node
         self._health_changed = changed = asyncio.Event()
         self._last_full_scan = -math.inf
-        self._poller: PodPoller | None = None
+        self.poller: PodPoller | None = None
         self._feeds: dict[ObjectKind, Feed] = {}
         for kind in store.kinds:
             if following is Following.RELIST:
                 self._feeds[kind] = Relister(store, kind, self.cache, changed)
             elif following is Following.POLL and kind is ObjectKind.POD:
-                self._poller = PodPoller(store, self._changes, changed, full_scan_interval)
-                self._feeds[kind] = self._poller
+                self.poller = PodPoller(store, self._changes, changed, full_scan_interval)
+                self._feeds[kind] = self.poller
             else:
                 self._feeds[kind] = store.feed(kind, self.cache.table(kind), changed)
 
@@ -188,7 +188,7 @@ class Mirror:
     @property
     def next_full_scan(self) -> float:
         # In poll mode each list of the pods asks for the full scan.
-        return math.inf if self._poller else self._last_full_scan + self._interval()
+        return math.inf if self.poller else self._last_full_scan + self._interval()
 
     def take_dirty(self) -> Dirty:
         dirty = self._changes.take()
@@ -198,20 +198,7 @@ class Mirror:
 
     def knows_pods_at(self, moment: float) -> bool:
         """Whether the pods, with `catch_up`, can be known as they were at a past moment."""
-        return self._poller is None or moment <= self._poller.current_as_of
-
-    def hurry(self) -> None:
-        """Something urgent is waiting on `knows_pods_at`."""
-        if self._poller:
-            self._poller.hurry()
-
-    def node_deleted(self, name: str) -> None:
-        if self._poller:
-            self._poller.node_deleted(name)
-
-    def interval_changed(self) -> None:
-        if self._poller:
-            self._poller.wake()
+        return self.poller is None or moment <= self.poller.current_as_of
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
@@ -237,14 +224,14 @@ class Mirror:
 
     async def _follow(self, feed: Feed) -> None:
         # Blocks first: the pod of every allocation that we then hold is in the list, or gone.
-        while feed is self._poller and not self._feeds[ObjectKind.BLOCK].lists:  # noqa: ASYNC110
+        while feed is self.poller and not self._feeds[ObjectKind.BLOCK].lists:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
         await feed.run()
 
     async def catch_up(self, moment: float) -> bool:
         """Whether the cache provably holds every change made before `moment`."""
         feeds = [self._feeds[kind] for kind in _TRUSTED_FROM_CACHE]
-        feeds = [feed for feed in feeds if feed is not self._poller]
+        feeds = [feed for feed in feeds if feed is not self.poller]
         # A list has limits of its own, and takes longer.
         limit = None if self.following is Following.RELIST else _CATCH_UP_TIMEOUT_SECONDS
         with suppress(TimeoutError):

@@ -1,6 +1,5 @@
 """Pods by name, and the addresses that they claim."""
 
-import heapq
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from sys import intern
@@ -20,7 +19,7 @@ NAMESPACE_BUDGET, CLUSTER_BUDGET = 4 << 20, 16 << 20
 _CLUSTER = "/"
 OVER_BUDGET = "too many pods name many addresses in their annotations, so only its first count"
 # Enough pods to tell which IPAM serves a cluster.
-_SAMPLE = 100
+_SAMPLE = 128
 _PAST_IPV4 = 1 << 32
 _CLAIMS = """CREATE TABLE claims (address, pod, node, terminating, stale,
                                   PRIMARY KEY (address, pod)) WITHOUT ROWID"""
@@ -48,8 +47,8 @@ class PodTable(StoredTable[Pod]):
         # What pods take of the budget, by name and by namespace.
         self._charges: dict[str, int] = {}
         self._spent: Counter[str] = Counter()
-        self._sample: list[str] = []
-        self._sampled_at = 0
+        # The pods with claims whose hash divides by a number. Nobody can choose to be among them.
+        self._sample, self._one_in = set[str](), 1
 
     def put_all(self, records: Sequence[Pod]) -> None:
         super().put_all([*map(self._within_budget, records)])
@@ -87,7 +86,9 @@ class PodTable(StoredTable[Pod]):
         return pod
 
     def _reindex(self, gone: Sequence[Pod], come: Sequence[Pod]) -> None:
-        self.waiting.difference_update(pod.name for pod in gone)
+        self.waiting.difference_update(names := [pod.name for pod in gone])
+        self._sample.difference_update(names)
+        self._draw(pod.name for pod in come if pod.claims)
         self.waiting.update(pod.name for pod in come if pod.request)
         if rows := [(_to_column(address), pod.name) for pod in gone for address in pod.claims]:
             self._rows("DELETE FROM claims WHERE address=? AND pod=?", each=rows)
@@ -111,12 +112,18 @@ class PodTable(StoredTable[Pod]):
         """Reads the whole table."""
         return self._column(f"SELECT max({_field('created')}) FROM records")[0] or 0
 
+    def _draw(self, names: Iterable[str]) -> None:
+        self._sample.update(name for name in names if not hash(name) % self._one_in)
+        while len(self._sample) > _SAMPLE:
+            self._one_in *= 2
+            self._sample = {name for name in self._sample if not hash(name) % self._one_in}
+
     def sample_of_claimants(self) -> list[Pod]:
-        """In an order that nobody can choose. It is drawn anew once a tenth have changed."""
-        if self.changes - self._sampled_at > self.count // 10:
-            claimants = self.names(f"{_field('claims')} != '[]'")
-            self._sample, self._sampled_at = heapq.nsmallest(_SAMPLE, claimants, hash), self.changes
-        return [pod for pod in map(self.get, self._sample) if pod and pod.claims]
+        if self._one_in > 1 and len(self._sample) < _SAMPLE // 8:
+            self._one_in = 1
+            for names in self.name_batches(f"{_field('claims')} != '[]'"):
+                self._draw(names)
+        return [*filter(None, map(self.get, self._sample))]
 
     def names_in_sandbox(self, sandbox: str) -> list[str]:
         """Only repair asks, so the index is not made until it does."""

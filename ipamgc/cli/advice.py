@@ -3,7 +3,6 @@
 A command is given only if it cures what it is printed for, and changes no other pod's pool.
 """
 
-import re
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -12,6 +11,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from ipamgc.cli.options import DEFAULT_GRACE_SECONDS
 from ipamgc.cli.plan import Plan, ReleasePlan, RepairPlan, Selection
 from ipamgc.cli.snapshot import Snapshot
 from ipamgc.core.allocator import Allocator, Answer, Reason
@@ -25,14 +25,13 @@ from ipamgc.core.times import format_duration
 from ipamgc.core.verdicts import Judge
 from ipamgc.core.view import claims_at
 from ipamgc.core.words import counted, listed, named
+from ipamgc.datastore.api_objects import OBJECT_NAME
 from ipamgc.errors import SetupError
 
 # A record to put in the cache, or the name of one to take out.
 Change = tuple[ObjectKind, Record | str]
 
-_DEFAULT_GRACE = 30
 _OUT_OF_SERVICE = "node.kubernetes.io/out-of-service=nodeshutdown:NoExecute"
-_PLAIN_NAME = re.compile(r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?")
 _POOLS_TRIED = 3
 
 
@@ -45,7 +44,7 @@ class Cure(NamedTuple):
 
 def is_plain(*names: str) -> bool:
     """No shell or program could take it for anything but a name."""
-    return all(map(_PLAIN_NAME.fullmatch, names))
+    return all(map(OBJECT_NAME.fullmatch, names))
 
 
 class Advisor:
@@ -76,20 +75,16 @@ class Advisor:
     @contextmanager
     def supposing(self, changes: Iterable[Change]) -> Iterator[Allocator]:
         """The cache as it would be after a command, and the allocator's model of that."""
-        undo: list[Change] = []
+        undo = []
         try:
             for kind, new in changes:
                 name = new if isinstance(new, str) else new.name
-                undo.append((kind, self._cache.table(kind).get(name) or name))
-                self._apply(kind, new)
+                undo.append((table := self._cache.table(kind), name, table.get(name)))
+                table.put_or_remove(name, None if isinstance(new, str) else new)
             yield Allocator(self._cache, self._snapshot.now)
         finally:
-            for change in reversed(undo):
-                self._apply(*change)
-
-    def _apply(self, kind: ObjectKind, new: Record | str) -> None:
-        table = self._cache.table(kind)
-        table.remove(new) if isinstance(new, str) else table.put(new)
+            for table, name, record in reversed(undo):
+                table.put_or_remove(name, record)
 
     def cure(self, finding: Finding) -> Cure:
         if finding.is_garbage:
@@ -124,8 +119,8 @@ class Advisor:
         if not garbage:
             return None, ""
         snapshot = self._snapshot
-        grace = max([_DEFAULT_GRACE, *map(snapshot.controller_policy.floor, garbage)])
-        flags += ("--grace", format_duration(grace)) if grace > _DEFAULT_GRACE else ()
+        grace = max([DEFAULT_GRACE_SECONDS, *map(snapshot.controller_policy.floor, garbage)])
+        flags += ("--grace", format_duration(grace)) if grace > DEFAULT_GRACE_SECONDS else ()
         with suppress(SetupError):
             plan = ReleasePlan(snapshot, selection, grace=grace, ignore_breaker=False)
             if any(left.findings for left in plan.left if left.reason == "breaker"):

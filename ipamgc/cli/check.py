@@ -15,7 +15,7 @@ from ipamgc.cli.exits import COULD_NOT, FINDINGS, complain, describe
 from ipamgc.cli.snapshot import Snapshot, take_snapshot
 from ipamgc.cli.terminal import Screen, amount, bar, print_json
 from ipamgc.core import sources
-from ipamgc.core.addresses import IPV6, LAST_ADDRESS, Span, format_address, gaps, span_of_cidr
+from ipamgc.core.addresses import IPV6, LAST_ADDRESS, Span, SpanSet, format_address, span_of_cidr
 from ipamgc.core.catalogue import REPORTED, Kind, Rule
 from ipamgc.core.diagnosis import Diagnosis, diagnose
 from ipamgc.core.findings import Finding
@@ -57,24 +57,15 @@ class BorrowedRow(Json):
     lender: str
 
 
-class SourceRow(Json):
-    name: str
-    leaked: int
-    pods: int
-    oldest: str | None
-    newest: str | None
-    running: bool
-
-
 class LeakSources(Json):
     as_of: str
     oldest: str | None
     newest: str | None
     running: bool
     ages: dict[str, int]
-    namespaces: list[SourceRow]
-    workloads: list[SourceRow]
-    nodes: list[SourceRow]
+    namespaces: list[sources.Source]
+    workloads: list[sources.Source]
+    nodes: list[sources.Source]
 
 
 class Origin(Json):
@@ -171,7 +162,7 @@ def _report(snapshot: Snapshot, advisor: Advisor, most: int, *, listed: bool) ->
     kept = sum((use.kept for use in uses), Counter[str]())
     kept[IN_USE.reason] = summary.in_use - kept.total()
     enabled = [pool.span for pool in cache.pools() if pool.span and not pool.retired]
-    outside = gaps(Span(0, LAST_ADDRESS), enabled) if cache.pools() else ()
+    outside = SpanSet(enabled).gaps(Span(0, LAST_ADDRESS)) if cache.pools() else ()
     diagnosis = diagnose(findings, uses, advisor.leak_relief, list(_doubts(snapshot, kept)))
     if cache.other_ipam:
         leftover = f"{cache.other_ipam}. The blocks are left over, and are no reason to repair."
@@ -265,27 +256,21 @@ def _borrowed(cache: Cache) -> Iterator[BorrowedRow]:
 def _leak_sources(snapshot: Snapshot, most: int) -> LeakSources | None:
     if not (leaks := snapshot.of_kind(Kind.LEAKED_ADDRESS)):
         return None
-    everything, now = sources.source_of("", leaks), snapshot.now
+    now = snapshot.now
     if snapshot.connection is None:
         # A dump does not say when it was made, but it cannot be older than anything in it.
-        newest = max(snapshot.cache.pod_table.newest_creation(), everything.newest or 0)
+        newest = max(snapshot.cache.pod_table.newest_creation(), *(f.booked_at or 0 for f in leaks))
         now = min(now, newest) if newest > 0 else now
-
-    def times(source: sources.Source) -> tuple[str | None, str | None, bool]:
-        ends = [format_rfc3339(at) if at else None for at in (source.oldest, source.newest)]
-        return ends[0], ends[1], source.is_running(now)
-
-    def rows(key: Callable[[Finding], str]) -> list[SourceRow]:
-        largest = sources.ranked(leaks, key)[:most]
-        return [SourceRow(s.name, s.leaked, s.pods, *times(s)) for s in largest]
-
+    everything = sources.source_of("", leaks, now)
     return LeakSources(
         format_rfc3339(now),
-        *times(everything),
+        everything.oldest,
+        everything.newest,
+        everything.running,
         sources.by_age(leaks, now),
-        namespaces=rows(lambda leak: leak.namespace),
-        workloads=rows(lambda leak: sources.workload_of(leak.pod)),
-        nodes=rows(lambda leak: leak.node),
+        namespaces=sources.ranked(leaks, lambda leak: leak.namespace, now)[:most],
+        workloads=sources.ranked(leaks, lambda leak: sources.workload_of(leak.pod), now)[:most],
+        nodes=sources.ranked(leaks, lambda leak: leak.node, now)[:most],
     )
 
 

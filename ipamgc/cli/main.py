@@ -10,6 +10,7 @@ import click
 from ipamgc import __version__
 from ipamgc.cli.exits import plain_errors
 from ipamgc.cli.options import (
+    DEFAULT_GRACE_SECONDS,
     cluster_options,
     examples,
     parsed_by,
@@ -49,7 +50,11 @@ class _Commands(click.Group):
 )
 @click.version_option(__version__, prog_name="ipamgc", message="%(prog)s %(version)s")
 def main() -> None:
-    pass
+    # Here, since reading its options already imports libraries.
+    if click.get_current_context().invoked_subcommand == "run":
+        from ipamgc.telemetry import memstats
+
+        memstats.measure_imports()
 
 
 def kubectl_plugin() -> None:
@@ -141,7 +146,7 @@ def explain(**options: Any) -> None:
 @click.option(
     "--grace",
     metavar="DURATION",
-    default="30s",
+    default=f"{DEFAULT_GRACE_SECONDS}s",
     show_default=True,
     callback=parsed_by(parse_duration),
     help="The wait between the two looks. Findings that need a longer wait are left.",

@@ -1,6 +1,6 @@
 """Options that the commands have in common. It must import quickly."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar, cast
 
@@ -12,6 +12,7 @@ from ipamgc.core.times import parse_duration
 from ipamgc.errors import SetupError
 from ipamgc.kube.target import Target
 
+DEFAULT_GRACE_SECONDS = 30
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -43,6 +44,39 @@ def _complete_context(context: click.Context, parameter: Any, typed: str) -> lis
 def cluster_options(command: F, *, several: bool = False) -> F:
     """Gives the command `target`, or with `several` one for each --context as `targets`."""
 
+    @click.option(
+        "--kubeconfig",
+        metavar="FILE",
+        help="Default: $KUBECONFIG, ~/.kube/config, then in-cluster credentials.",
+    )
+    @click.option(
+        "--context",
+        "contexts",
+        metavar="NAME",
+        multiple=True,
+        shell_complete=_complete_context,
+        help="The kubeconfig context to use." + (" Repeatable." if several else ""),
+    )
+    @click.option("--as", "as_user", metavar="USER", help="Impersonate this user.")
+    @click.option(
+        "--as-group",
+        "as_groups",
+        metavar="GROUP",
+        multiple=True,
+        help="Impersonate this group, with --as. Repeatable.",
+    )
+    @click.option(
+        "--request-timeout",
+        metavar="DURATION",
+        callback=parsed_by(_request_timeout),
+        help="How long to wait for each request, such as 30s.",
+    )
+    @click.option(
+        "--calico-config",
+        metavar="FILE",
+        help="calicoctl's configuration file, for Calico's etcd datastore. "
+        "Default: the ETCD_* variables.",
+    )
     @wraps(command)
     def with_target(
         *,
@@ -67,42 +101,7 @@ def cluster_options(command: F, *, several: bool = False) -> F:
             raise click.UsageError("This command works on one cluster: give --context once.")
         return command(target=targets[0], **options)
 
-    declared = (
-        click.option(
-            "--kubeconfig",
-            metavar="FILE",
-            help="Default: $KUBECONFIG, ~/.kube/config, then in-cluster credentials.",
-        ),
-        click.option(
-            "--context",
-            "contexts",
-            metavar="NAME",
-            multiple=True,
-            shell_complete=_complete_context,
-            help="The kubeconfig context to use." + (" Repeatable." if several else ""),
-        ),
-        click.option("--as", "as_user", metavar="USER", help="Impersonate this user."),
-        click.option(
-            "--as-group",
-            "as_groups",
-            metavar="GROUP",
-            multiple=True,
-            help="Impersonate this group, with --as. Repeatable.",
-        ),
-        click.option(
-            "--request-timeout",
-            metavar="DURATION",
-            callback=parsed_by(_request_timeout),
-            help="How long to wait for each request, such as 30s.",
-        ),
-        click.option(
-            "--calico-config",
-            metavar="FILE",
-            help="calicoctl's configuration file, for Calico's etcd datastore. "
-            "Default: the ETCD_* variables.",
-        ),
-    )
-    return _with(declared, cast(F, with_target))
+    return cast(F, with_target)
 
 
 def source_options(command: F, *, several: bool = False) -> F:
@@ -141,39 +140,26 @@ def _name(text: str) -> str:
     return text
 
 
-def selection_options(command: F) -> F:
-    def narrowing(
-        *names: str, says: str, metavar: str = "NAME", parse: Callable[[str], Any] = _name
-    ) -> Any:
-        return click.option(
-            *names, metavar=metavar, multiple=True, callback=parsed_by(parse), help=says
-        )
+def _narrowing(*names: str, says: str, metavar: str = "NAME", parse: Any = _name) -> Any:
+    return click.option(
+        *names, metavar=metavar, multiple=True, callback=parsed_by(parse), help=says
+    )
 
-    options = [
-        narrowing(
-            "--ip",
-            "addresses",
-            says="Only this address. Repeatable, like the next three.",
-            metavar="ADDRESS",
-            parse=_address,
-        ),
-        narrowing("--node", "nodes", says="Only this node's."),
-        narrowing("--pool", "pools", says="Only in this IPPool."),
-        narrowing("-n", "--namespace", "namespaces", says="Only for the pods of this namespace."),
-    ]
-    return _with(options, command)
+
+def selection_options(command: F) -> F:
+    says = "Only this address. Repeatable, like the next three."
+    ip = _narrowing("--ip", "addresses", says=says, metavar="ADDRESS", parse=_address)
+    node = _narrowing("--node", "nodes", says="Only this node's.")
+    pool = _narrowing("--pool", "pools", says="Only in this IPPool.")
+    says = "Only for the pods of this namespace."
+    namespace = _narrowing("-n", "--namespace", "namespaces", says=says)
+    return cast(F, ip(node(pool(namespace(command)))))
 
 
 def plan_options(command: F) -> F:
-    options = [
-        click.option("--all", "show_all", is_flag=True, help="List the whole plan, however long."),
-        click.option("--dry-run", is_flag=True, help="Show the plan, and write nothing."),
-        click.option("-y", "--yes", is_flag=True, help="Do not ask."),
-    ]
-    return _with([*options, _output, cluster_options], command)
-
-
-def _with(options: Sequence[Callable[[F], F]], command: F) -> F:
-    for option in reversed(options):
-        command = option(command)
-    return command
+    whole = click.option(
+        "--all", "show_all", is_flag=True, help="List the whole plan, however long."
+    )
+    dry_run = click.option("--dry-run", is_flag=True, help="Show the plan, and write nothing.")
+    yes = click.option("-y", "--yes", is_flag=True, help="Do not ask.")
+    return whole(dry_run(yes(_output(cluster_options(command)))))

@@ -93,6 +93,8 @@ def kept_by(config_body: dict[str, Any] | None, scope: Scope) -> Scope:
 class Plan:
     """It keeps nothing large, so that the snapshot can go before the writes begin."""
 
+    command = verb = did = ""
+
     def __init__(
         self, snapshot: Snapshot, selection: Selection, policy: WritePolicy, grace: float = 0
     ) -> None:
@@ -122,6 +124,8 @@ class Plan:
 
 
 class ReleasePlan(Plan):
+    command, verb, did = "release", "collect", "Released"
+
     def __init__(
         self, snapshot: Snapshot, selection: Selection, *, grace: float, ignore_breaker: bool
     ) -> None:
@@ -197,6 +201,8 @@ def concerns_repair(finding: Finding) -> bool:
 
 
 class RepairPlan(Plan):
+    command, verb, did = "repair", "repair", "Repaired"
+
     def __init__(
         self, snapshot: Snapshot, selection: Selection, *, network_name: str, trust_status: bool
     ) -> None:

@@ -51,17 +51,7 @@ def _initial_config(text: str) -> dict[str, Any]:
     return spec.model_dump(by_alias=True, exclude_unset=True)
 
 
-class _Run(click.Command):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        from ipamgc.telemetry import memstats
-
-        # Here, since reading the options already imports libraries.
-        memstats.measure_imports()
-        return super().parse_args(ctx, args)
-
-
 @click.command(
-    cls=_Run,
     help="Run the controller. It starts in dry-run, and is configured by the IPAMGCConfig named "
     "default.",
     epilog=examples(

@@ -22,7 +22,7 @@ from ipamgc.core.catalogue import Kind, Rule
 from ipamgc.core.disposition import WritePolicy
 from ipamgc.core.findings import Finding, Key, report_order
 from ipamgc.core.judging import find_again
-from ipamgc.core.model import ObjectKind, Pod
+from ipamgc.core.model import Installation, ObjectKind, Pod
 from ipamgc.core.repairs import Repairer, RepairOptions
 from ipamgc.core.symptoms import Symptoms, has_waited, pending_services, stuck_pod
 from ipamgc.core.verdicts import Judge
@@ -173,7 +173,7 @@ def _connected(target: Target, work: Callable[[Client, Progress], Awaitable[T]])
 
 async def snapshot_dump(dump: loader.Dump) -> Snapshot:
     surveyor = Surveyor(dump.cache)
-    surveyor.service_cidrs = tuple(sorted(dump.symptoms.service_cidrs))
+    dump.cache.installation = Installation(service_cidrs=tuple(sorted(dump.symptoms.service_cidrs)))
     await surveyor.survey(Dirty(everything=True))
     snapshot = Snapshot(surveyor, symptoms=dump.symptoms, config_body=dump.config)
     snapshot.warnings, snapshot.now = dump.warnings, dump.saved_at or snapshot.now
@@ -195,7 +195,8 @@ async def _snapshot_cluster(
         async for body in symptom_bodies(client, store, snapshot.notes, events=events):
             with suppress(ValueError):
                 snapshot.symptoms.add(body)
-        snapshot.surveyor.service_cidrs = tuple(sorted(snapshot.symptoms.service_cidrs))
+        cidrs = store.installation.service_cidrs or tuple(sorted(snapshot.symptoms.service_cidrs))
+        store.installation = store.installation._replace(service_cidrs=cidrs)
         await judge_store(snapshot, store, show, matters, to_write=to_write)
     try:
         snapshot.config_body = await read_config(client)
@@ -239,6 +240,7 @@ async def judge_store(
     surveyor, cache = snapshot.surveyor, snapshot.cache
     await surveyor.survey(Dirty(everything=True))
     confirmed: set[tuple[Key, str, str | int]] = set()
+    first_look = {entry.finding.key for entry in surveyor.ledger}
 
     def unconfirmed(finding: Finding) -> bool:
         of_one_object = finding.traits.rule is not Rule.OUTLOOK
@@ -255,6 +257,8 @@ async def judge_store(
         confirmed.update((f.key, f.handle, f.version) for f in suspects)
         await surveyor.survey(Dirty(everything=True))
     findings = [entry.finding for entry in surveyor.ledger if not unconfirmed(entry.finding)]
+    if to_write:  # A new leak's pod has only just gone, perhaps from a silent node.
+        findings = [f for f in findings if f.kind is not Kind.LEAKED_ADDRESS or f.key in first_look]
     if changing := len(surveyor.ledger) - len(findings):
         warning = f"{changing} suspects kept changing while they were read, and are left out"
         snapshot.warnings.append(warning)

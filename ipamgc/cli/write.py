@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import click
 
@@ -41,12 +41,6 @@ _SHOWN = 10
 _WHO_AM_I = Resource("authentication.k8s.io", "v1", "selfsubjectreviews", "SelfSubjectReview")
 
 
-class Words(NamedTuple):
-    command: str
-    verb: str
-    did: str
-
-
 def release(
     *, reports: tuple[str, ...], grace: float, ignore_breaker: bool, target: Target, **options: Any
 ) -> int:
@@ -62,7 +56,7 @@ def release(
         plan.notes.append(relief.sentence)
     held = {finding: advisor.cure(finding) for finding in plan.held}
     del snapshot, advisor
-    return _offer(plan, target, Words("release", "collect", "Released"), held, **options)
+    return _offer(plan, target, held, **options)
 
 
 def repair(*, trust_status: bool, network_name: str, target: Target, **options: Any) -> int:
@@ -70,7 +64,7 @@ def repair(*, trust_status: bool, network_name: str, target: Target, **options: 
     snapshot = _snapshot(target, "repair", lambda _, finding: concerns_repair(finding))
     plan = RepairPlan(snapshot, selection, network_name=network_name, trust_status=trust_status)
     del snapshot
-    return _offer(plan, target, Words("repair", "repair", "Repaired"), {}, **options)
+    return _offer(plan, target, {}, **options)
 
 
 def _selection(options: dict[str, Any], suspects: Suspects | None) -> Selection:
@@ -94,7 +88,6 @@ def _snapshot(target: Target, command: str, matters: Matters) -> Snapshot:
 def _offer(
     plan: Plan,
     target: Target,
-    words: Words,
     held: dict[Finding, Cure],
     *,
     show_all: bool,
@@ -106,12 +99,12 @@ def _offer(
     assert plan.connection
     result, code = Result(), FINDINGS if plan.falls_short else 0
     with redirect_stdout(sys.stderr if output == "json" else sys.stdout):
-        _show_plan(plan, words, held, sys.maxsize if show_all else _SHOWN)
+        _show_plan(plan, held, sys.maxsize if show_all else _SHOWN)
         if plan.due and not dry_run:
             if yes or _ask():
-                with _record_of_writes(words.command):
-                    result = asyncio.run(_carry_out(plan, target.pinned_to(plan.connection), words))
-                _show_result(plan, result, words)
+                with _record_of_writes(plan.command):
+                    result = asyncio.run(_carry_out(plan, target.pinned_to(plan.connection)))
+                _show_result(plan, result)
             code = FINDINGS if _not_done(plan, result) else code
     if output == "json":
         print_json(_document(plan, result, dry_run=dry_run))
@@ -125,7 +118,7 @@ def _tally(findings: Iterable[Finding]) -> str:
     return ", ".join(counted(number, kind) for kind, number in kinds.items())
 
 
-def _show_plan(plan: Plan, words: Words, held: dict[Finding, Cure], most: int) -> None:
+def _show_plan(plan: Plan, held: dict[Finding, Cure], most: int) -> None:
     assert plan.connection
     context, server = plan.connection.context or "(in-cluster)", plan.connection.server
     with Screen() as screen:
@@ -136,7 +129,7 @@ def _show_plan(plan: Plan, words: Words, held: dict[Finding, Cure], most: int) -
         for left in (left for left in plan.left if left.findings):
             screen.say(f"Leaving {_tally(left.findings)}. {left.why}", "yellow")
         due = list(plan.due.values())
-        title = f"Plan: {words.verb} {_tally(due)}." if due else f"Nothing to {words.command}."
+        title = f"Plan: {plan.verb} {_tally(due)}." if due else f"Nothing to {plan.command}."
         screen.say(title, "bold")
         for note in plan.notes:
             screen.say(note)
@@ -170,7 +163,7 @@ def _record_of_writes(command: str) -> Iterator[None]:
             logs.configure("warning", "console")
 
 
-async def _carry_out(plan: Plan, target: Target, words: Words) -> Result:
+async def _carry_out(plan: Plan, target: Target) -> Result:
     async with Client.connect(target, compress=True) as client, open_datastore(client) as store:
         booked = [f for f in plan.due.values() if f.traits.remedy is Remedy.BOOK]
         handles = sum(finding.reason == "no-block" for finding in booked)
@@ -194,8 +187,8 @@ async def _carry_out(plan: Plan, target: Target, words: Words) -> Result:
                     await task
             finally:
                 if done := run.result.done:
-                    what = f"ran `ipamgc {words.command}`: {words.did.lower()} {_tally(done)}"
-                    await _leave_event(client, f"{words.did}ByHand", what)
+                    what = f"ran `ipamgc {plan.command}`: {plan.did.lower()} {_tally(done)}"
+                    await _leave_event(client, f"{plan.did}ByHand", what)
         return run.result
 
 
@@ -222,10 +215,10 @@ def _not_done(plan: Plan, result: Result) -> list[Finding]:
     return [finding for key, finding in plan.due.items() if key not in done]
 
 
-def _show_result(plan: Plan, result: Result, words: Words) -> None:
+def _show_result(plan: Plan, result: Result) -> None:
     held = {finding.address for finding in result.held}
     with Screen() as screen:
-        screen.paragraph(f"{words.did} {_tally(result.done) or 'nothing'}.", "bold green")
+        screen.paragraph(f"{plan.did} {_tally(result.done) or 'nothing'}.", "bold green")
         for failure in result.failures[:_SHOWN]:
             screen.say(f"Failed: {failure}", "red")
         screen.more(len(result.failures) - _SHOWN, "-o json lists them")
@@ -240,7 +233,7 @@ def _show_result(plan: Plan, result: Result, words: Words) -> None:
         elif left and not result.failures:
             screen.say(f"Left {_tally(left)}: changed since the plan.", "yellow")
     if result.denial:
-        complain(describe(result.denial, words.command))
+        complain(describe(result.denial, plan.command))
 
 
 def _document(plan: Plan, result: Result, *, dry_run: bool) -> dict[str, object]:

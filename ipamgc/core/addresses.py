@@ -120,47 +120,35 @@ def networks_around(addresses: Collection[Address]) -> Iterator[Span]:
             yield Span(some[0] - some[0] % size, some[0] - some[0] % size + size - 1)
 
 
-def merge(spans: Iterable[Span]) -> list[Span]:
-    """The same addresses as sorted spans that neither overlap nor touch."""
-    merged: list[Span] = []
-    for span in sorted(spans):
-        if merged and span.first <= merged[-1].last + 1:
-            merged[-1] = Span(merged[-1].first, max(merged[-1].last, span.last))
-        else:
-            merged.append(span)
-    return merged
-
-
-def gaps(whole: Span, taken: Iterable[Span]) -> list[Span]:
-    """What is left of `whole` outside every taken span."""
-    left: list[Span] = []
-    start = whole.first
-    for span in merge(span for span in taken if span.overlaps(whole)):
-        if span.first > start:
-            left.append(Span(start, span.first - 1))
-        start = span.last + 1
-    if start <= whole.last:
-        left.append(Span(start, whole.last))
-    return left
-
-
 class SpanSet:
     """Many spans, merged once so that each question about them is a binary search."""
 
     def __init__(self, spans: Iterable[Span]) -> None:
-        self._spans = merge(spans)
+        # In order. They neither overlap nor touch.
+        self.spans: list[Span] = []
+        for span in sorted(spans):
+            if self.spans and span.first <= self.spans[-1].last + 1:
+                self.spans[-1] = Span(self.spans[-1].first, max(self.spans[-1].last, span.last))
+            else:
+                self.spans.append(span)
 
     def within(self, whole: Span) -> list[Span]:
         """The spans that overlap `whole`, uncut."""
-        start = bisect_left(self._spans, whole.first, key=lambda span: span.last)
-        end = bisect_right(self._spans, whole.last, key=lambda span: span.first)
-        return self._spans[start:end]
+        start = bisect_left(self.spans, whole.first, key=lambda span: span.last)
+        end = bisect_right(self.spans, whole.last, key=lambda span: span.first)
+        return self.spans[start:end]
 
     def holds(self, address: Address) -> bool:
         return bool(self.within(Span(address, address)))
 
     def gaps(self, whole: Span) -> list[Span]:
-        return gaps(whole, self.within(whole))
+        """What is left of `whole` outside them all."""
+        left, start = [], whole.first
+        for span in self.within(whole):
+            if span.first > start:
+                left.append(Span(start, span.first - 1))
+            start = span.last + 1
+        return [*left, Span(start, whole.last)] if start <= whole.last else left
 
 
 class NetworkIndex(Generic[T]):

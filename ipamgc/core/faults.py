@@ -1,7 +1,8 @@
 """Where allocations and the holders of addresses disagree, and blocks that do not fit."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from ipamgc.core.addresses import IPV6, Address, Span, format_address, span_of_name
 from ipamgc.core.catalogue import Kind
@@ -13,43 +14,20 @@ from ipamgc.core.view import View, bookings, claims_at, knows_every_pool
 from ipamgc.core.words import listed
 
 
-class _Fault(NamedTuple):
-    kind: Kind
-    reason: str
-    who: Claim
-    detail: str = ""
-    displaced: str | None = None
+def _fault(kind: Kind, reason: str, who: Claim, detail: str = "") -> Finding:
+    """It has no place yet."""
+    return Finding(kind=kind, reason=reason, name="", pod=who.pod, node=who.node, detail=detail)
 
-    def at(
-        self,
-        name: str,
-        address: Address | None,
-        cidr: str,
-        pool: Pool | None,
-        allocation: Allocation | None,
-    ) -> Finding:
-        return Finding(
-            kind=self.kind,
-            reason=self.reason,
-            name=name,
-            address=address,
-            pod=self.who.pod,
-            node=self.who.node,
-            handle=allocation.handle if allocation else "",
-            version=allocation.sequence if allocation else "",
-            booked_at=allocation.booked_at if allocation else None,
-            block=cidr,
-            pool=pool.name if pool else "",
-            detail=self.detail,
-            displaced=self.displaced,
-        )
+
+def _placed(fault: Finding, name: str, address: Address | None, pool: Pool | None) -> Finding:
+    return replace(fault, name=name, address=address, pool=pool.name if pool else "")
 
 
 def block_faults(judge: Judge, block: Block) -> Iterator[Finding]:
     span, view = block.span, judge.view
     pool = pool_of(view.pools(), span)
     for fault in _misfits(view, block, pool):
-        yield fault.at(block.name, None, block.cidr, pool, None)
+        yield replace(_placed(fault, block.name, None, pool), block=block.cidr)
     if block.problem or span is None:
         return
     claims = judge.claims(block)
@@ -66,11 +44,13 @@ def block_faults(judge: Judge, block: Block) -> Iterator[Finding]:
         if allocation.handle_name in missing and allocation.owner is not Owner.WINDOWS:
             held = holders(view, address, claims.get(address, []), allocation)
             who = held[0] if len(held) == 1 else Claim(allocation.pod, allocation.node)
-            faults.append((address, _Fault(Kind.MISSING_HANDLE, "no-handle-object", who)))
+            faults.append((address, _fault(Kind.MISSING_HANDLE, "no-handle-object", who)))
         if allocation.owner is Owner.LOAD_BALANCER:
             faults += [(address, fault) for fault in _surplus(judge, address, allocation)]
     for address, fault in faults:
-        yield fault.at(block.name, address, block.cidr, pool, booked.get(address))
+        if at := booked.get(address):
+            fault = replace(fault, handle=at.handle, version=at.sequence, booked_at=at.booked_at)
+        yield replace(_placed(fault, block.name, address, pool), block=block.cidr)
 
 
 def missing_block_faults(view: View, name: str) -> Iterator[Finding]:
@@ -88,7 +68,7 @@ def missing_block_faults(view: View, name: str) -> Iterator[Finding]:
             faults = _claim_faults(view, address, claims, None, unbooked="no-block")
         else:
             faults = _outside_faults(view, address, claims, in_pool=pool is not None)
-        yield from (fault.at(name, address, "", pool, None) for fault in faults)
+        yield from (_placed(fault, name, address, pool) for fault in faults)
 
 
 def _came_from_calico(view: View, claim: Claim, address: Address) -> bool:
@@ -98,7 +78,7 @@ def _came_from_calico(view: View, claim: Claim, address: Address) -> bool:
 
 def _outside_faults(
     view: View, address: Address, claims: list[Claim], *, in_pool: bool
-) -> Iterator[_Fault]:
+) -> Iterator[Finding]:
     """Only pods' primary addresses count here, since secondary networks may repeat theirs."""
     pods = (view.pod(claim.pod) for claim in claims if claim.pod)
     others = []
@@ -107,7 +87,7 @@ def _outside_faults(
             others.append(pod.claim)
         elif address == pod.reported[0] and not pod.terminating:
             reason = "pool-lost" if address in pod.annotated else "other-ipam"
-            yield _Fault(Kind.OUTSIDE_POOLS, reason, pod.claim)
+            yield _fault(Kind.OUTSIDE_POOLS, reason, pod.claim)
     if len(held := holders(view, address, others, None)) > 1:
         yield _duplicate(held, None)
 
@@ -135,8 +115,8 @@ def stale_endpoints(view: View, strays: Mapping[str, Iterable[Address]]) -> Iter
             pool = pool_of(view.pools(), Span(address, address))
             for claim in holders(view, address, claims_at(view, address), None)[:1]:
                 detail = f"the WorkloadEndpoint of dead pod {name} names it too"
-                fault = _Fault(Kind.STALE_ENDPOINT, "pod-gone", claim, detail)
-                yield fault.at(name, address, "", pool, None)
+                fault = _fault(Kind.STALE_ENDPOINT, "pod-gone", claim, detail)
+                yield _placed(fault, name, address, pool)
 
 
 def holders(
@@ -172,7 +152,7 @@ def is_booked_to(claim: Claim, allocation: Allocation | None) -> bool:
 
 def _claim_faults(
     view: View, address: Address, claims: list[Claim], allocation: Allocation | None, unbooked: str
-) -> Iterator[_Fault]:
+) -> Iterator[Finding]:
     held = holders(view, address, claims, allocation)
     if not held:
         return
@@ -187,16 +167,18 @@ def _claim_faults(
         yield _duplicate(held, allocation)
     if allocation is None or allocation.owner is Owner.COOLDOWN:
         if needs_booking := [claim for claim in held if _needs_booking(view, claim, address)]:
-            yield _Fault(Kind.UNALLOCATED_ADDRESS, unbooked, needs_booking[0])
+            yield _fault(Kind.UNALLOCATED_ADDRESS, unbooked, needs_booking[0])
         return
     if allocation.node and all(claim.node != allocation.node for claim in held):
         detail = f"booked to node {allocation.node}"
-        yield _Fault(Kind.NODE_MISMATCH, "booked-to-other-node", held[0], detail, allocation.pod)
+        fault = _fault(Kind.NODE_MISMATCH, "booked-to-other-node", held[0], detail)
+        yield replace(fault, displaced=allocation.pod)
     if len(held) == 1 and _is_booked_to_another(view, address, held[0], claims, allocation):
         to_pod = allocation.owner is Owner.POD
         reason = "booked-to-other-pod" if to_pod else "booked-to-tunnel"
         owner = f"pod {allocation.pod}" if to_pod else f"the tunnel of node {allocation.node}"
-        yield _Fault(Kind.OWNER_MISMATCH, reason, held[0], f"booked to {owner}", allocation.pod)
+        fault = _fault(Kind.OWNER_MISMATCH, reason, held[0], f"booked to {owner}")
+        yield replace(fault, displaced=allocation.pod)
 
 
 def _may_be_launcher(pod: str, vm: str) -> bool:
@@ -234,30 +216,30 @@ def booked_holder(held: list[Claim], allocation: Allocation | None) -> Claim | N
     return next(iter(exact + named), None)
 
 
-def _duplicate(held: list[Claim], allocation: Allocation | None) -> _Fault:
+def _duplicate(held: list[Claim], allocation: Allocation | None) -> Finding:
     detail = f"claimed by {listed([claim.label for claim in held])}"
     if booked := booked_holder(held, allocation):
         detail += f"; booked to {booked.label}"
     elif allocation and allocation.owner is Owner.VM:
         detail += f"; booked to VM {allocation.vm or allocation.handle}"
-    return _Fault(Kind.DUPLICATE_ADDRESS, "several-owners", held[0], detail)
+    return _fault(Kind.DUPLICATE_ADDRESS, "several-owners", held[0], detail)
 
 
-def _surplus(judge: Judge, address: Address, allocation: Allocation) -> Iterator[_Fault]:
+def _surplus(judge: Judge, address: Address, allocation: Allocation) -> Iterator[Finding]:
     """Every address of a family but the handle's lowest."""
     name, family = allocation.handle_name, Span(address, address).family
     lowest = judge.lowest_address(name, family) if name else None
     if lowest is not None and lowest < address:
         detail = f"Service {allocation.service or '(unnamed)'} also has {format_address(lowest)}"
-        yield _Fault(Kind.SURPLUS_ADDRESS, "second-of-family", Claim("", ""), detail)
+        yield _fault(Kind.SURPLUS_ADDRESS, "second-of-family", Claim("", ""), detail)
 
 
-def _misfits(view: View, block: Block, pool: Pool | None) -> Iterator[_Fault]:
+def _misfits(view: View, block: Block, pool: Pool | None) -> Iterator[Finding]:
     """How a block is malformed, or does not fit the pools."""
     span, host = block.span, Claim("", block.host)
     if block.problem or span is None:
         reason = "overlap" if block.overlaps else "malformed"
-        yield _Fault(Kind.INVALID_BLOCK, reason, host, block.problem)
+        yield _fault(Kind.INVALID_BLOCK, reason, host, block.problem)
     if block.problem or block.deleted or span is None:
         return
     if pool is None:
@@ -270,7 +252,7 @@ def _misfits(view: View, block: Block, pool: Pool | None) -> Iterator[_Fault]:
         )
         if outside and knows_every_pool(view):
             detail = f"{outside:,} allocated outside every pool"
-            yield _Fault(Kind.POOL_MISSING, "no-pool", host, detail)
+            yield _fault(Kind.POOL_MISSING, "no-pool", host, detail)
     if pool and pool.addresses_per_block != span.size:
         detail = f"pool {pool.name} makes /{pool.block_size}"
-        yield _Fault(Kind.BLOCK_SIZE_MISMATCH, "other-size", host, detail)
+        yield _fault(Kind.BLOCK_SIZE_MISMATCH, "other-size", host, detail)

@@ -95,7 +95,6 @@ class Repairer:
         self._options, self._handle_name = options, handle_name
         self._unclaimed = _WithoutClaims(judge.view)
         self._places: dict[str, tuple[Claims, dict[Address, Booking]]] = {}
-        self._repairs: dict[Finding, NewAllocation] = {}
         self._networks: dict[tuple[str, str], set[str]] = {}
 
     def refusal(self, finding: Finding) -> str:
@@ -108,11 +107,6 @@ class Repairer:
         return ""
 
     def repair(self, finding: Finding) -> NewAllocation:
-        if finding not in self._repairs:
-            self._repairs[finding] = self._work_out(finding)
-        return self._repairs[finding]
-
-    def _work_out(self, finding: Finding) -> NewAllocation:
         address = finding.address or 0
         pool = pool_of(self._view.pools(), Span(address, address))
         if pool is None:

@@ -27,9 +27,7 @@ _GRAMMAR = r"""
         | _HAS LABEL ")" -> has
         | LABEL "==" STRING -> equal
         | LABEL "!=" STRING -> not_in
-        | LABEL "contains" STRING -> contains
-        | LABEL _STARTS_WITH STRING -> starts_with
-        | LABEL _ENDS_WITH STRING -> ends_with
+        | LABEL (CONTAINS | STARTS_WITH | ENDS_WITH) STRING -> part
         | LABEL "in" _set -> equal
         | LABEL _NOT_IN _set -> not_in
     _set: "{" (STRING ("," STRING)* ","?)? "}"
@@ -37,8 +35,9 @@ _GRAMMAR = r"""
     NOT: "!"
     _EVERYTHING.2: /(all|global)\([ \t]*\)/
     _HAS.2: "has("
-    _STARTS_WITH: /starts[ \t]*with/
-    _ENDS_WITH: /ends[ \t]*with/
+    CONTAINS: "contains"
+    STARTS_WITH: /starts[ \t]*with/
+    ENDS_WITH: /ends[ \t]*with/
     _NOT_IN: /not[ \t]*in/
     LABEL: /[a-zA-Z0-9_.\/-]{1,512}(?![a-zA-Z0-9_.\/-])/
     STRING: /"[^"]*"|'[^']*'/
@@ -106,14 +105,10 @@ class _Builder:
     def not_in(self, words: list[str]) -> Selector:
         return _opposite(self.equal(words))
 
-    def contains(self, words: list[str]) -> Selector:
-        return _on_value(words[0], lambda value: words[1][1:-1] in value)
-
-    def starts_with(self, words: list[str]) -> Selector:
-        return _on_value(words[0], lambda value: value.startswith(words[1][1:-1]))
-
-    def ends_with(self, words: list[str]) -> Selector:
-        return _on_value(words[0], lambda value: value.endswith(words[1][1:-1]))
+    def part(self, words: list[Any]) -> Selector:
+        tests = {"STARTS_WITH": str.startswith, "ENDS_WITH": str.endswith}
+        test: Callable[[str, str], bool] = tests.get(words[1].type, str.__contains__)
+        return _on_value(words[0], lambda value: test(value, words[2][1:-1]))
 
 
 @cache

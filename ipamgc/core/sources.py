@@ -3,9 +3,12 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from ipamgc.core.findings import Finding
+from ipamgc.core.report import Json
+from ipamgc.core.times import format_rfc3339
 
 # A source whose newest leak was booked within this time is still leaking.
 RUNNING_SECONDS = 3600
@@ -29,16 +32,14 @@ _LONGEST_GENERATED_NAME = 63
 _LONGEST_NAME = 253
 
 
-class Source(NamedTuple):
+class Source(Json):
     name: str
     leaked: int
     pods: int
-    # Unix seconds of the first and last booking. None where no leak has a timestamp.
-    oldest: int | None
-    newest: int | None
-
-    def is_running(self, now: float) -> bool:
-        return self.newest is not None and now - self.newest < RUNNING_SECONDS
+    # The first and the last allocation. None where no leak has a timestamp.
+    oldest: str | None
+    newest: str | None
+    running: bool
 
 
 def workload_of(pod: str) -> str:
@@ -60,14 +61,15 @@ def _grouped(leaks: Iterable[Finding], key: Callable[[Finding], str]) -> dict[st
     return groups
 
 
-def source_of(name: str, leaks: Sequence[Finding]) -> Source:
-    times = [leak.booked_at for leak in leaks if leak.booked_at]
-    pods = len({leak.pod for leak in leaks} - {""})
-    return Source(name, len(leaks), pods, min(times, default=None), max(times, default=None))
+def source_of(name: str, leaks: Sequence[Finding], now: float) -> Source:
+    times = sorted(leak.booked_at for leak in leaks if leak.booked_at)
+    oldest, newest = map(format_rfc3339, (times[0], times[-1])) if times else (None, None)
+    pods, running = {leak.pod for leak in leaks} - {""}, times and now - times[-1] < RUNNING_SECONDS
+    return Source(name, len(leaks), len(pods), oldest, newest, bool(running))
 
 
-def ranked(leaks: Iterable[Finding], key: Callable[[Finding], str]) -> list[Source]:
-    sources = (source_of(*group) for group in _grouped(leaks, key).items())
+def ranked(leaks: Iterable[Finding], key: Callable[[Finding], str], now: float = 0) -> list[Source]:
+    sources = (source_of(*group, now) for group in _grouped(leaks, key).items())
     return sorted(sources, key=lambda source: (-source.leaked, source.name))
 
 
@@ -89,7 +91,7 @@ def storm(leaks: Sequence[Finding]) -> Source | None:
     for worst in ranked(retries, lambda leak: workload_of(leak.pod))[:1]:
         if worst.leaked >= _STORM and worst.leaked * 2 >= len(leaks):
             pod = next(leak.pod for leak in retries if workload_of(leak.pod) == worst.name)
-            return worst._replace(name=pod) if worst.pods == 1 else worst
+            return replace(worst, name=pod) if worst.pods == 1 else worst
     return None
 
 

@@ -15,9 +15,11 @@ from ipamgc.datastore.decoders.codecs import CODECS, Codec
 from ipamgc.datastore.protocol import OPTIONAL_KINDS, Feed, Stored
 from ipamgc.errors import ApiError
 from ipamgc.kube.client import Client
-from ipamgc.kube.lists import Listing, Sink, pages
+from ipamgc.kube.follower import Follower
+from ipamgc.kube.lists import Listing, pages
 from ipamgc.kube.reflector import Reflector
 from ipamgc.kube.resources import LEASES, NAMESPACES, NODES, PODS, Resource
+from ipamgc.tables import Table
 
 VMS = Resource("kubevirt.io", "v1", "virtualmachines", "VirtualMachine", namespaced=True)
 VMIS = Resource(
@@ -102,23 +104,25 @@ class ApiObjects:
 
     def listing(self, kind: ObjectKind) -> Listing[Any]:
         codec = self._codecs[kind]
-        return Listing(
-            self._resources[kind], codec.from_json, codec.message and codec.from_protobuf
-        )
+        from_protobuf = codec.from_protobuf if codec.has_protobuf else None
+        return Listing(self._resources[kind], codec.from_json, from_protobuf)
 
-    def feed(self, kind: ObjectKind, sink: Sink[Any], health_changed: asyncio.Event) -> Feed:
+    def feed(self, kind: ObjectKind, sink: Table[Any], health_changed: asyncio.Event) -> Feed:
+        return self.reflector(kind, sink, health_changed)
+
+    def reflector(self, kind: ObjectKind, sink: Table[Any], changed: asyncio.Event) -> Follower:
         self._reflectors[kind] = Reflector(
             self._client,
             self.listing(kind),
             sink,
-            health_changed,
+            changed,
             optional=kind in OPTIONAL_KINDS,
             # Never pods or Nodes: the last look before a write must see a claim at once.
             gathers=kind in (ObjectKind.BLOCK, ObjectKind.HANDLE),
         )
         return self._reflectors[kind]
 
-    async def load(self, kind: ObjectKind, sink: Sink[Any]) -> None:
+    async def load(self, kind: ObjectKind, sink: Table[Any]) -> None:
         await self.feed(kind, sink, asyncio.Event()).list_once()
 
     async def bodies(self, kind: ObjectKind) -> AsyncIterator[dict[str, Any]]:

@@ -68,9 +68,11 @@ TWO_COPIES = (
 )
 
 
-def v1_is_abandoned(info: ClusterInfo | None) -> bool:
+def api_left_unlocked(old: ClusterInfo | None, new: ClusterInfo | None) -> CalicoApi | None:
     """A migration to v3 leaves the v1 objects behind, and means to lock them for good."""
-    return info is None or info.locked
+    if old is None or old.locked:
+        return V3
+    return V1 if new is None or new.locked else None
 
 
 def api_of_calico_node(daemon_set: Body) -> CalicoApi | None:
@@ -91,10 +93,9 @@ async def _group_in_use(client: Client) -> CalicoApi | None:
         body = await client.get_if_served(api.resources[ObjectKind.INFO], "default")
         return None if body is None else CODECS[ObjectKind.INFO].from_body(body)
 
-    if v1_is_abandoned(await info(V1)):
-        return V3
-    if (new := await info(V3)) is None or new.locked:
-        return V1
+    old = await info(V1)
+    if api := api_left_unlocked(old, await info(V3) if old and not old.locked else None):
+        return api
     for namespace in ("calico-system", "kube-system"):
         if daemon_set := await read_if_allowed(client, DAEMON_SETS, f"{namespace}/calico-node"):
             return api_of_calico_node(daemon_set)

@@ -12,8 +12,8 @@ from ipamgc.core.addresses import Address
 from ipamgc.core.edits import Spec
 from ipamgc.core.model import Heartbeat, Installation, ObjectKind, Pod
 from ipamgc.errors import RequestError
-from ipamgc.kube.lists import Sink
 from ipamgc.kube.resources import Resource
+from ipamgc.tables import Table
 
 # Called after all waiting, just as a write leaves. It may raise, and then nothing is sent.
 BeforeSend = Callable[[], None]
@@ -84,9 +84,9 @@ class Datastore(Protocol):
     async def look_again(self) -> "Datastore":
         """Itself, or the datastore that Calico has moved to."""
 
-    def feed(self, kind: ObjectKind, sink: Sink[Any], health_changed: asyncio.Event) -> Feed: ...
+    def feed(self, kind: ObjectKind, sink: Table[Any], health_changed: asyncio.Event) -> Feed: ...
 
-    async def load(self, kind: ObjectKind, sink: Sink[Any]) -> None:
+    async def load(self, kind: ObjectKind, sink: Table[Any]) -> None:
         """Make the sink equal to the cluster, once."""
 
     def bodies(self, kind: ObjectKind) -> AsyncIterator[dict[str, Any]]:

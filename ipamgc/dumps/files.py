@@ -85,12 +85,6 @@ class Text:
     def error(self, line: int, column: int, problem: str) -> DumpError:
         return DumpError(f"{self.name}:{line}:{column}: {problem}")
 
-    def not_kubectl(self) -> DumpError:
-        return DumpError(
-            f"{self.name}: this is not kubectl's output: use -o json or -o yaml "
-            f"(it begins {self.head.lstrip()[:40]!a})"
-        )
-
     def _next_chunk(self) -> str:
         # The JSON parser scans an unfinished value again with each chunk, so they grow with it.
         size = max(_CHUNK_CHARS, self.object_chars // 4)

@@ -154,23 +154,19 @@ class _Loader:
 
     def group_in_use(self) -> tuple[CalicoApi, Cache]:
         v1, v3 = self._v1, self._v3
-        if not (v1.block_table.count and v3.block_table.count):
-            is_v3 = bool(v3.block_table.count)
-        elif forced := kubernetes.forced_api():
-            is_v3 = forced is V3
-        elif kubernetes.v1_is_abandoned(v1.info):
-            is_v3 = bool(v1.info or v3.info)
-        elif v3.info is None or v3.info.locked:
-            is_v3 = False
-        else:
+        api: CalicoApi | None = V3 if v3.block_table.count else V1
+        if v1.block_table.count and v3.block_table.count:
+            by_lock = kubernetes.api_left_unlocked(v1.info, v3.info) if v1.info or v3.info else V1
+            api = kubernetes.forced_api() or by_lock
+        if api is None:
             raise DumpError(_TWO_COPIES)
-        mine, other = (v3, v1) if is_v3 else (v1, v3)
+        mine, other = (v3, v1) if api is V3 else (v1, v3)
         if not other.block_table.count:
             # With Calico's API server, `kubectl get ippools` answers from the other group.
             for table, twin in zip(mine.tables, other.tables, strict=True):
                 if isinstance(twin, PlainTable) and not table.count:
                     table.put_all([*twin.records.values()])
-        return (V3 if is_v3 else V1), mine
+        return api, mine
 
 
 def _refuse_unusable(cache: Cache, api: CalicoApi, coverage: Coverage) -> None:

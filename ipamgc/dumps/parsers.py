@@ -228,7 +228,8 @@ class _Yaml(Composer, yaml.CSafeLoader):
                         pair = [(key, self.compose_node(None, None))]
                         document |= self.construct_document(yaml.MappingNode(f"{_TAG}map", pair))
             elif self.construct_document(self.compose_node(None, None)) is not None:
-                raise self._text.not_kubectl()
+                advice = f"use -o json or -o yaml (it begins {self._text.head.lstrip()[:40]!a})"
+                raise DumpError(f"{self._text.name}: this is not kubectl's output: {advice}")
             self.get_event()
             yield Piece(document, None, document)
 

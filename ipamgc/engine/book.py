@@ -16,7 +16,7 @@ from ipamgc.core.catalogue import Remedy
 from ipamgc.core.faults import holders
 from ipamgc.core.findings import Finding
 from ipamgc.core.model import ObjectKind
-from ipamgc.core.repairs import NewAllocation, Repairer
+from ipamgc.core.repairs import NewAllocation, RefusedError, Repairer
 from ipamgc.core.verdicts import Judge
 from ipamgc.datastore.protocol import Stored
 from ipamgc.engine import collect
@@ -43,16 +43,18 @@ class BookAddresses(Action):
         await fresh.settle(lambda judge: judge.block(self.name))
 
     def judge_again(self, judge: Judge) -> list[Finding]:
-        repairer = self._repairer(judge)
-        found = [f for f in super().judge_again(judge) if not repairer.refusal(f)]
-        for finding in found:
-            if not self._handle_can_wait(finding, handle := repairer.repair(finding).handle):
+        repairer, found = self._repairer(judge), {}
+        for finding in super().judge_again(judge):
+            with suppress(RefusedError):
+                found[finding] = repairer.repair(finding).handle
+        for finding, handle in found.items():
+            if not self._handle_can_wait(finding, handle):
                 judge.handle_blocks(self.store.handle_name(handle))
             if finding.handle:
                 judge.view.handle(self.store.handle_name(finding.handle))
         if found and not judge.block(self.name):
             self._owner(judge)
-        return found
+        return [*found]
 
     def _repairer(self, judge: Judge) -> Repairer:
         return Repairer(judge, self.policy.repair_options, self.store.handle_name)

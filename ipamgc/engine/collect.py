@@ -138,11 +138,8 @@ async def count_at_least(
 
 
 async def count_down(writer: Writer, fresh: FreshView, cidr: str, freed: Mapping[str, int]) -> None:
-    async def one(name: str) -> None:
-        if name and (handle := fresh.stored(ObjectKind.HANDLE, name)):
-            await _subtract(writer, handle, cidr, freed[name])
-
-    await for_each(freed, one)
+    handles = filter(None, (fresh.stored(ObjectKind.HANDLE, name) for name in freed if name))
+    await for_each(handles, lambda each: _subtract(writer, each, cidr, freed[each.record.name]))
 
 
 async def _subtract(writer: Writer, handle: Stored, cidr: str, count: int) -> None:

@@ -4,7 +4,6 @@ import asyncio
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 
 from ipamgc.cache.changes import Observer
 from ipamgc.cache.mirror import Following, Mirror
@@ -23,7 +22,7 @@ from ipamgc.engine.survey import Surveyor
 from ipamgc.errors import ApiError
 from ipamgc.telemetry.logs import log
 from ipamgc.telemetry.metrics import SyncMetrics
-from ipamgc.timing import monotonic, paced
+from ipamgc.timing import monotonic, paced, wait_and_clear
 
 
 class Trigger:
@@ -53,19 +52,14 @@ class Trigger:
         while True:
             wanted = -math.inf if self._pending else deadline
             start = max(wanted, self._last_pass + self._min_interval())
-            if monotonic() >= start:
+            if monotonic() >= start or not await wait_and_clear(self._wake, start - monotonic()):
                 break
-            self._wake.clear()
-            with suppress(TimeoutError):
-                async with asyncio.timeout_at(None if start == math.inf else start):
-                    await self._wake.wait()
-                    continue
-            break
         self._pending, self._last_pass = False, monotonic()
 
 
-# A long clean-up is cut into passes, so that metrics and status stay current meanwhile.
-_WRITING_SECONDS = 30
+# A long clean-up is cut into passes, so that metrics and status stay current meanwhile. Where
+# judging is slow, a pass writes for ten times as long as it judged, within these bounds.
+_LEAST_WRITING_SECONDS, _MOST_WRITING_SECONDS = 30, 120
 _SIGNS_OF_USE = ("in-use", "handle-in-use", "unconfirmed", "loss-unconfirmed")
 _GRANT = ": grant that permission (rbac.readOnly must be false), or turn dry-run on"
 
@@ -135,7 +129,8 @@ class Engine:
     def settings_changed(self) -> None:
         self._cache_changed()
         self._trigger.reschedule()
-        self._mirror.interval_changed()
+        if self._mirror.poller:
+            self._mirror.poller.wake()
 
     def stop_taking_work(self) -> None:
         self._queue.stopping = True
@@ -168,8 +163,9 @@ class Engine:
         result = await self._sum_up(began, dirty.everything)
         if not self._gates.problem:
             self._gates.require_new_proof()
+            seconds = min(max(10 * result.seconds, _LEAST_WRITING_SECONDS), _MOST_WRITING_SECONDS)
             async with self._writing:
-                deadline = min(deadline, await self._queue.work_off(ripe, _WRITING_SECONDS))
+                deadline = min(deadline, await self._queue.work_off(ripe, seconds))
                 result = await self._sum_up(began, dirty.everything) if ripe else result
         self._metrics.passed(result.seconds, result.finished)
         log.debug("pass done", seconds=round(result.seconds, 3), full_scan=dirty.everything)
@@ -221,7 +217,8 @@ class Engine:
             self._ledger.node_gone_since.pop(name, None)
         else:
             self._ledger.node_gone_since.setdefault(name, monotonic())
-            self._mirror.node_deleted(name)
+            if self._mirror.poller:
+                self._mirror.poller.node_deleted(name)
 
     def _pod_changed(self, pod: Pod, blocks: set[str]) -> None:
         self._surveyor.forget_cleared_leaks(blocks, pod)

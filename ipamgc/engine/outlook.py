@@ -39,12 +39,7 @@ class Outlook:
         self._ranges: object = None
 
     async def look(
-        self,
-        dirty: Dirty,
-        kept: Mapping[str, Counter[str]],
-        unjudgeable: Container[Address | None],
-        *,
-        calico_allocates: bool,
+        self, dirty: Dirty, kept: Mapping[str, Counter[str]], unjudgeable: Container[Address | None]
     ) -> list[Finding]:
         cache = self._cache
         if dirty.everything or not self._sorted_by or self._sorted_by.pools is not cache.pools():
@@ -54,10 +49,8 @@ class Outlook:
         await collect_paced(self._sort_namespaces(dirty, stock.eligibility))
         allocator = Allocator(cache, stock.now, stock, self._sorts.values())
         self.uses = list(stock.uses.values())
-        refused = await collect_paced(
-            self._pods(allocator if calico_allocates else None, unjudgeable)
-        )
-        if not calico_allocates:
+        refused = await collect_paced(self._pods(allocator, unjudgeable))
+        if cache.other_ipam:
             return []
         ranges = stock.eligibility, cache.node_table.changes, cache.installation.service_cidrs
         if ranges != self._ranges:
@@ -97,9 +90,8 @@ class Outlook:
         self._nodes_to_ask_again = again
 
     def _pods(
-        self, allocator: Allocator | None, unjudgeable: Container[Address | None]
+        self, allocator: Allocator, unjudgeable: Container[Address | None]
     ) -> Iterator[Finding | None]:
-        """With no allocator, another IPAM serves the pods."""
         cache, served, unanswered = self._cache, [], Counter[shortages.Unanswered]()
         for name in sorted(cache.pod_table.waiting):
             yield None
@@ -107,8 +99,8 @@ class Outlook:
             node = cache.node(pod.node) if pod else None
             if not (pod and pod.waiting and node) or node.other_network:
                 continue
-            asks = allocator and not self._has_an_address(pod, unjudgeable)
-            answer = allocator.for_pod(pod) if allocator and asks else None
+            asks = not cache.other_ipam and not self._has_an_address(pod, unjudgeable)
+            answer = allocator.for_pod(pod) if asks else None
             if answer and answer.outcome is Prospect.REFUSED:
                 yield shortages.cannot_allocate(answer, node.name, pod)
                 continue

@@ -77,7 +77,7 @@ class Schedule:
         """What may be tried now, and when more will be. Sets the breaker."""
         self._renew_policy()
         now, silent = monotonic(), self._mirror.cache.silent_nodes
-        ripe, next_at, unheard = [], math.inf, dict[str, float]()
+        ripe, next_at, unheard, poller = [], math.inf, dict[str, float](), self._mirror.poller
         async for entry in paced(self._ledger):
             finding, fate = entry.finding, self._ledger.disposition(entry, self._policy, now)
             entry.dry_run_logged &= self._policy.dry_run or fate.is_only_logged
@@ -89,8 +89,8 @@ class Schedule:
                 ripe.append(entry)
                 if node := finding.heard_from:
                     unheard[node] = max(unheard.get(node, entry.since), entry.since)
-            elif (finding.node_gone or finding.is_repair) and not entry.dry_run_logged:
-                self._mirror.hurry()
+            elif poller and (finding.node_gone or finding.is_repair) and not entry.dry_run_logged:
+                poller.hurry()
         self._set_breaker(ripe)
         next_at = min(next_at, await self._heartbeats.listen(unheard))
         heard = (entry for entry in ripe if self._heartbeats.has_heard(entry.finding, entry.since))

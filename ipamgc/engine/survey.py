@@ -14,7 +14,7 @@ from ipamgc.core.catalogue import Kind, Rule
 from ipamgc.core.faults import stale_endpoints
 from ipamgc.core.judging import find, find_again
 from ipamgc.core.ledger import Area, Ledger
-from ipamgc.core.model import Installation, Pod
+from ipamgc.core.model import Pod
 from ipamgc.core.scope import Scope
 from ipamgc.core.verdicts import Judge
 from ipamgc.datastore.protocol import Datastore
@@ -34,8 +34,6 @@ class Surveyor:
         self.ledger = Ledger()
         self.outlook = Outlook(cache)
         self.blocks_judged = 0
-        # What a command knows of the Service range, for where the datastore knows nothing.
-        self.service_cidrs: tuple[str, ...] = ()
         # Both by block.
         self.missing_pods: dict[str, tuple[str, ...]] = {}
         self._kept: dict[str, Counter[str]] = {}
@@ -52,8 +50,7 @@ class Surveyor:
         cache, ledger = self.cache, self.ledger
         # One time for the whole survey, so that what is found together falls due together.
         now, before = monotonic(), (cache.other_ipam, cache.installation)
-        said = self._store.installation if self._store else Installation()
-        cache.installation = said._replace(service_cidrs=said.service_cidrs or self.service_cidrs)
+        cache.installation = self._store.installation if self._store else cache.installation
         cache.other_ipam = usability.other_ipam(cache)
         if before != (cache.other_ipam, cache.installation):
             dirty = replace(dirty, everything=True)
@@ -82,11 +79,12 @@ class Surveyor:
                     judge.forget_blocks()
                 orphans = [] if cache.blocks_with_handle(name) else find(judge, Rule.HANDLE, name)
                 ledger.record(Area(handle=name), orphans, now)
-        ahead = await self.outlook.look(
-            dirty, self._kept, unjudgeable, calico_allocates=not cache.other_ipam
-        )
+        ahead = await self.outlook.look(dirty, self._kept, unjudgeable)
         strays = self._store.stray_endpoints() if self._store else {}
         ledger.record(Area(), [*ahead, *stale_endpoints(cache, strays)], now)
+        async for address in paced(list(cache.used_elsewhere) if dirty.everything else ()):
+            if not Judge(cache).bookings_at(address):
+                del cache.used_elsewhere[address]
         for node in list(ledger.node_gone_since):
             if cache.node(node) or not cache.blocks_with_node(node):
                 del ledger.node_gone_since[node]
@@ -96,7 +94,7 @@ class Surveyor:
         for name in blocks:
             touched = [
                 entry.finding
-                for entry in self.ledger.areas.get(Area(name), {}).values()
+                for entry in self.ledger.areas.get(Area(name), ())
                 if entry.finding.kind is Kind.LEAKED_ADDRESS
                 and (entry.finding.pod == pod.name or entry.finding.address in pod.claims)
             ]

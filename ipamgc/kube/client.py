@@ -9,7 +9,7 @@ import ssl
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, nullcontext
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import aiohttp
 import msgspec
@@ -33,11 +33,6 @@ _PAGES_AT_ONCE = 2
 _LONGEST_RETRY_AFTER_SECONDS = 300
 _OVERLOADED = (429, 503, 504)
 _METHODS = {"create": "POST", "update": "PUT", "patch": "PATCH", "delete": "DELETE"}
-
-
-class Reply(NamedTuple):
-    body: bytes
-    protobuf: bool
 
 
 class Client:
@@ -177,16 +172,12 @@ class Client:
             # Refusals of requests that left together count as one.
             own = self._overload.next_delay() if self._quiet_until <= monotonic() else 0
             self._quiet_until = max(self._quiet_until, monotonic() + max(retry_after, own))
-        return status_error(what, response.status, await _read(response), retry_after)
-
-    async def request(self, verb: str, path: str, **options: Any) -> Reply:
-        async with self.open(verb, path, **options) as response:
-            return Reply(await _read(response), response.content_type == PROTOBUF)
+        return status_error(what, response.status, await read_body(response), retry_after)
 
     async def json(self, verb: str, path: str, **options: Any) -> Body:
-        reply = await self.request(verb, path, **options)
         try:
-            body = msgspec.json.decode(reply.body, type=Body)
+            async with self.open(verb, path, **options) as response:
+                body = msgspec.json.decode(await read_body(response), type=Body)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise ApiError(f"{verb} {path}: unreadable reply: {error}") from None
         if body.get("kind") == "Status" and body.get("status") != "Success":
@@ -237,7 +228,7 @@ class Client:
         return {entry["name"] for entry in body.get("resources") or ()}
 
 
-async def _read(response: aiohttp.ClientResponse) -> bytes:
+async def read_body(response: aiohttp.ClientResponse) -> bytes:
     chunks, size = [], 0
     async for chunk in response.content.iter_any():
         chunks.append(chunk)

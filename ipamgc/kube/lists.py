@@ -6,20 +6,22 @@ watch cache, and read as it arrives. Pages serve where that fails.
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator
+from contextlib import AbstractAsyncContextManager, aclosing
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
+
+from aiohttp import ClientResponse
 
 from ipamgc.errors import ApiError, RequestError
-from ipamgc.kube.client import Client
+from ipamgc.kube.client import Client, read_body
 from ipamgc.kube.resources import Resource
-from ipamgc.kube.wire import JsonListStream, Page, ProtobufListStream, Raw, read_page
+from ipamgc.kube.wire import PROTOBUF, JsonListStream, Page, ProtobufListStream, Raw, read_page
+from ipamgc.tables import R, Table
 from ipamgc.telemetry.logs import log
 from ipamgc.timing import Backoff, paced
 
-R = TypeVar("R")
-R_contra = TypeVar("R_contra", contravariant=True)
+T = TypeVar("T")
 
 LIST_TIMEOUT_SECONDS = 60.0
 # Pages are sized by bytes: a pod may be 2 KB or 200, and a block 1 KB or 1,000.
@@ -33,34 +35,21 @@ LONG_LIST_ITEMS = 2000
 LONG_LIST_BYTES = 8 << 20
 
 
-class Sink(Protocol[R_contra]):
-    def begin_generation(self) -> None: ...
-
-    def put(self, record: R_contra) -> None: ...
-
-    def put_all(self, records: Sequence[R_contra]) -> None: ...
-
-    def discard(self, record: R_contra) -> None: ...
-
-    def sweep(self) -> Iterable[str]:
-        """Drop what was not put in this generation, a little for each step of the iterator."""
-
-
 @dataclass(frozen=True)
-class Listing(Generic[R]):
+class Listing(Generic[T]):
     """A resource and how to decode it. A decoder raises ValueError to give up."""
 
     resource: Resource
-    from_json: Callable[[Raw], R]
-    from_protobuf: Callable[[Raw], R] | None = None
+    from_json: Callable[[Raw], T]
+    from_protobuf: Callable[[Raw], T] | None = None
 
-    def decode(self, raw: Raw, *, protobuf: bool) -> R:
+    def decode(self, raw: Raw, *, protobuf: bool) -> T:
         try:
             return (self.from_protobuf if protobuf and self.from_protobuf else self.from_json)(raw)
         except ValueError as error:
             raise ApiError(f"one of the {self.resource.plural} has no name: {error}") from None
 
-    def batches(self, page: Page) -> Iterator[list[R]]:
+    def batches(self, page: Page) -> Iterator[list[T]]:
         batch, size = [], 0
         for raw in page.items:
             batch.append(self.decode(raw, protobuf=page.protobuf))
@@ -71,27 +60,23 @@ class Listing(Generic[R]):
             yield batch
 
     async def page(self, client: Client, **query: str | int) -> Page:
-        reply = await client.request(
-            "list",
-            self.resource.collection(),
-            query=query,
-            protobuf=self.from_protobuf is not None,
-            timeout=LIST_TIMEOUT_SECONDS,
-        )
+        async with self._open(client, query) as response:
+            body, protobuf = await read_body(response), response.content_type == PROTOBUF
         try:
-            return read_page(reply.body, protobuf=reply.protobuf, kind=self.resource.kind)
+            return read_page(body, protobuf=protobuf, kind=self.resource.kind)
         except ApiError as error:
             raise ApiError(f"list {self.resource.collection()}: {error}") from None
+
+    def _open(self, client: Client, query: Any) -> AbstractAsyncContextManager[ClientResponse]:
+        options: Any = {"protobuf": bool(self.from_protobuf), "timeout": LIST_TIMEOUT_SECONDS}
+        return client.open("list", self.resource.collection(), query=query, **options)
 
     async def stream(
         self, client: Client, not_older_than: str, take: Callable[[Page], Awaitable[None]]
     ) -> None:
-        path, protobuf = self.resource.collection(), self.from_protobuf is not None
-        stream = (ProtobufListStream if protobuf else JsonListStream)(self.resource)
+        stream = (ProtobufListStream if self.from_protobuf else JsonListStream)(self.resource)
         query = {"resourceVersion": not_older_than, "resourceVersionMatch": "NotOlderThan"}
-        async with client.open(
-            "list", path, query=query, protobuf=protobuf, timeout=LIST_TIMEOUT_SECONDS
-        ) as response:
+        async with self._open(client, query) as response:
             async for chunk in response.content.iter_any():
                 await take(stream.feed(chunk))
         await take(stream.finish())
@@ -143,7 +128,7 @@ async def read_pages(
 
 
 def pages(
-    client: Client, listing: Listing[R], start_again: Callable[[], None] | None = None
+    client: Client, listing: Listing[T], start_again: Callable[[], None] | None = None
 ) -> AsyncGenerator[Page, None]:
     async def read(limit: int, token: str | None) -> Page:
         return await listing.page(client, limit=limit, **{"continue": token} if token else {})
@@ -154,7 +139,7 @@ def pages(
 class Filler(Generic[R]):
     """Makes a sink equal to a list. It does so in place, so the sink is incomplete till `sweep`."""
 
-    def __init__(self, sink: Sink[R], decode: Callable[[Page], Iterable[list[R]]]) -> None:
+    def __init__(self, sink: Table[R], decode: Callable[[Page], Iterable[list[R]]]) -> None:
         self._sink, self._decode = sink, decode
         self.version = ""
         self.begin()
@@ -188,7 +173,7 @@ class Filler(Generic[R]):
 
 
 async def list_all(
-    client: Client, listing: Listing[R], sink: Sink[R], *, from_cache: bool = True
+    client: Client, listing: Listing[R], sink: Table[R], *, from_cache: bool = True
 ) -> str:
     """Make the sink equal to the cluster, and return the version that it then shows."""
     filler = Filler(sink, listing.batches)

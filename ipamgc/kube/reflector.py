@@ -7,8 +7,9 @@ from typing import Generic
 from ipamgc.errors import ApiError
 from ipamgc.kube.client import Client
 from ipamgc.kube.follower import Follower
-from ipamgc.kube.lists import Listing, R, Sink, list_all
+from ipamgc.kube.lists import Listing, list_all
 from ipamgc.kube.wire import PROTOBUF, Framer, Page, read_event
+from ipamgc.tables import R, Table
 from ipamgc.timing import monotonic, paced
 
 # The server is asked to close a watch after about this long. One that outlives that has stalled.
@@ -30,7 +31,7 @@ class Reflector(Follower, Generic[R]):
         self,
         client: Client,
         listing: Listing[R],
-        sink: Sink[R],
+        sink: Table[R],
         changed: asyncio.Event,
         *,
         optional: bool = False,
@@ -128,10 +129,7 @@ class Reflector(Follower, Generic[R]):
         if _is_before(event.version, self.version):
             raise ApiError("resourceVersion went backwards", code=410)
         record = self._listing.decode(event.raw, protobuf=protobuf)
-        if event.type == "DELETED":
-            self._sink.discard(record)
-        else:
-            self._sink.put(record)
+        self._sink.put_or_remove(record.name, None if event.type == "DELETED" else record)
         if event.version == self.version:
             return False
         self._resume_from, self.version = self.version, event.version

@@ -216,10 +216,8 @@ class Controller:
                 engine.stop_taking_work()
             try:
                 store = await self._run_engine(engine, store)
-            except* DiskError as failed:
-                log.warning(
-                    "the cache's file has failed; starting again in memory", error=repr(failed)
-                )
+            except* DiskError:
+                log.warning("the cache's file has failed; starting again in memory", exc_info=True)
             self._earlier_relists, self._engine = self.state().relists, None
             # At once, or this cache would stand beside the next until Python's next collection.
             engine.cache.close()

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 
 import msgspec
 from aiohttp import web
@@ -27,7 +27,7 @@ _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _SCRAPES_AT_ONCE = 4
 _FINDINGS_MEASURED = 200
 LONGEST_PROFILE_SECONDS = 60
-_LIMIT_CHECK_SECONDS = 0.5
+_LIMIT_CHECK_SECONDS, _MEMORY_SECONDS = 0.5, 5
 
 
 def _probe(problem: str | None, failure: int) -> web.Response:
@@ -43,6 +43,8 @@ def memory_parts(controller: Controller) -> memstats.Parts:
 
 def public_routes(controller: Controller, *, calico_metrics: bool) -> list[web.RouteDef]:
     scrapes = asyncio.Semaphore(_SCRAPES_AT_ONCE)
+    # It is most of a scrape's CPU, so the scrapes of one period share it.
+    memory = lru_cache(1)(lambda period: metrics.memory_family(memory_parts(controller)))
 
     async def scrape(request: web.Request) -> web.StreamResponse:
         response = web.StreamResponse(headers={"Content-Type": _METRICS_TYPE})
@@ -51,7 +53,7 @@ def public_routes(controller: Controller, *, calico_metrics: bool) -> list[web.R
             series = itertools.chain(
                 controller.metrics.families(),
                 metrics.families(state),
-                [metrics.memory_family(memory_parts(controller))],
+                [memory(monotonic() // _MEMORY_SECONDS)],
                 metrics.calico_families(state) if calico_metrics else (),
             )
             with suppress(ConnectionError):  # The scraper has given up.

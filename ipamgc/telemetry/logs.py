@@ -9,7 +9,7 @@ from structlog.typing import EventDict, Processor
 
 from ipamgc.core.addresses import format_address
 from ipamgc.core.model import Allocation, Block
-from ipamgc.core.times import NANOSECONDS, format_rfc3339, parse_allocation_time
+from ipamgc.core.times import format_rfc3339
 
 log = structlog.get_logger()
 
@@ -80,7 +80,6 @@ def _held(block: Block | None) -> dict[tuple[int, str, str, str, str], Allocatio
 
 
 def _holder(allocation: Allocation) -> dict[str, str]:
-    booked = parse_allocation_time(allocation.timestamp)
     fields = {
         "owner": allocation.owner.label,
         "pod": allocation.pod,
@@ -88,6 +87,6 @@ def _holder(allocation: Allocation) -> dict[str, str]:
         "service": allocation.service,
         "node": allocation.node,
         "handle": allocation.handle,
-        "bookedAt": format_rfc3339(booked // NANOSECONDS) if booked else "",
+        "bookedAt": format_rfc3339(allocation.booked_at) if allocation.booked_at else "",
     }
     return {name: value for name, value in fields.items() if value}

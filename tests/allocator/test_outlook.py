@@ -18,7 +18,7 @@ VXLAN = {"vxlanMode": "Always"}
 
 
 async def look(outlook, kind, *, everything=True):
-    found = await outlook.look(Dirty(everything), {}, (), calico_allocates=True)
+    found = await outlook.look(Dirty(everything), {}, ())
     return [finding for finding in found if finding.kind == kind]
 
 
@@ -110,7 +110,7 @@ async def test_an_annotation_is_an_address_only_if_it_was_booked_for_this_pod(ho
     state.pod("app/new", annotations=world.cni_annotations(["10.1.0.1"], world.sandbox("app/new")))
     state.of_kind("IPPool")[0]["spec"]["disabled"] = True
     outlook = Outlook(cache_of(state))
-    found = await outlook.look(Dirty(everything=True), {}, (), calico_allocates=True)
+    found = await outlook.look(Dirty(everything=True), {}, ())
     assert [f.pod for f in found if f.pod] == ["app/new"] * waits + ["app/plain"]
     assert outlook.served == ["app/new"] * (not waits)
 
@@ -121,7 +121,7 @@ async def test_a_node_of_another_network_and_its_pods_are_not_refused():
     outlook = Outlook(cache := cache_of(state))
     assert len(await look(outlook, "cannot-allocate")) == 2
     cache.node_table.put(replace(cache.node("n1"), other_network=True))
-    assert await outlook.look(Dirty(everything=True), {}, (), calico_allocates=True) == []
+    assert await outlook.look(Dirty(everything=True), {}, ()) == []
     assert outlook.served == []
 
 
@@ -130,7 +130,7 @@ async def test_past_the_limit_on_pools_nothing_is_guessed():
     state.pod("app/new")
     outlook = Outlook(cache := cache_of(state))
     cache.pool_table.put_all([Pool(f"pool-{n}") for n in range(MOST_POOLS)])
-    (found,) = await outlook.look(Dirty(everything=True), {}, (), calico_allocates=True)
+    (found,) = await outlook.look(Dirty(everything=True), {}, ())
     assert found.detail == "there are 10,001 pools, and ipamgc models at most 10,000"
     assert [why.unseen for why in outlook.unanswered] == [
         "the IPPools, of which there are more than 10,000"

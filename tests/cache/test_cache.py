@@ -112,8 +112,8 @@ async def test_any_sequence_of_changes_gives_the_cache_built_from_scratch(
             if key in other:
                 live[key] = other[key]
             if not relist:
-                table.put(codec.from_body(live[key])) if key in live else table.discard(
-                    codec.from_body(old)
+                table.put(codec.from_body(live[key])) if key in live else table.remove(
+                    codec.from_body(old).name
                 )
         for kind, (table, codec) in tables.items() if relist else ():
             table.begin_generation()

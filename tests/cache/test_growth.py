@@ -90,3 +90,14 @@ def test_long_annotations_are_kept_within_a_budget(listed, monkeypatch):
     table.remove("a/0")
     table.put(pods[2])
     assert table.get("a/2") == pods[2]
+
+
+def test_the_sample_of_pods_is_fair_and_follows_a_cluster_that_shrinks():
+    table = Cache().pod_table
+    pods = [Pod(f"{space}/{n}", claims=(n,)) for space in "az" for n in range(2000)]
+    table.put_all([*pods, *(Pod(f"done/{n}") for n in range(2000))])
+    sample = table.sample_of_claimants()
+    assert ({pod.namespace for pod in sample}, 30 < len(sample) <= 128) == ({"a", "z"}, True)
+    for pod in pods[20:]:
+        table.remove(pod.name)
+    assert {*table.sample_of_claimants()} == {*pods[:20]}

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from ipamgc.core.addresses import Span, format_address, gaps, parse_address
+from ipamgc.core.addresses import Span, SpanSet, format_address, parse_address
 from ipamgc.core.times import format_duration, parse_allocation_time, parse_duration
 
 
@@ -32,7 +32,7 @@ def test_gaps_are_exactly_what_is_not_taken(seed):
         Span(*sorted((first := chance.randrange(60), first + chance.randrange(9))))
         for _ in range(6)
     ]
-    left = [a for gap in gaps(Span(10, 50), taken) for a in range(gap.first, gap.last + 1)]
+    left = [a for gap in SpanSet(taken).gaps(Span(10, 50)) for a in range(gap.first, gap.last + 1)]
     assert left == [a for a in range(10, 51) if not any(span.holds(a) for span in taken)]
 
 

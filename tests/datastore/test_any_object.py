@@ -125,7 +125,7 @@ def protobuf_object(name, annotations, rest=b"", namespace=b"shop"):
 SCHEDULED = field(2, field(2, field(1, b"c") + field(2, b"image")) + field(10, b"n1"))
 
 
-@pytest.mark.parametrize("kind", [k for k, codec in codecs.CODECS.items() if codec.message])
+@pytest.mark.parametrize("kind", [k for k, codec in codecs.CODECS.items() if codec.has_protobuf])
 async def test_any_bytes_in_protobuf_reach_the_cache_and_a_pass(kind):
     chance, changes = random.Random(kind), Changes(Mock())
     cache = cache_of(rich_world(), changes.cache)

@@ -163,3 +163,20 @@ def test_a_held_address_that_a_refused_pod_needs_is_counted_as_wanted(lab, start
     settles(lab, [LIVE])
     controller.wait_for(WANTED, 0)
     controller.wait_for("ipamgc_cannot_allocate_pods_by_namespace", 0)
+
+
+def test_an_address_that_a_forced_pod_had_on_another_node_waits_for_that_node_too(lab, start):
+    state = leaky_world()
+    state.node("n2", ready=True)
+    state.booked("shop/earlier", "10.0.0.7")
+    state.pod("shop/forced", "n2", ["10.0.0.7"])
+    lab.plant(state)
+    lab.leases.cut_off.add("n2")
+    controller = start()
+    controller.wait_for(RELEASED, 1)
+    lab.api.delete("Pod", "shop/forced")
+    controller.wait_for(HELD, 1)
+    controller.passes()
+    settles(lab, [LIVE, "10.0.0.7"])
+    lab.leases.cut_off.clear()
+    frees(lab, controller)

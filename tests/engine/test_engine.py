@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from ipamgc.cli.snapshot import judge_store, load_store
 from ipamgc.config import parse_spec
 from ipamgc.core.model import ObjectKind
 from ipamgc.engine.engine import Engine
@@ -154,3 +155,15 @@ async def test_in_poll_mode_it_waits_for_a_list_that_began_after_the_grace(run):
     running = run(leaky_world(), podSource="poll", sync={"fullScanInterval": "7m"})
     assert await running.booked_at(1255) == {LIVE, LEAK}
     assert await running.booked_at(1292) == {LIVE}
+
+
+@pytest.mark.parametrize(("to_write", "leaked"), [(True, {LEAK}), (False, {LEAK, LIVE})])
+async def test_no_plan_has_an_address_whose_pod_went_during_the_look(to_write, leaked):
+    state, cluster = World(), Cluster()
+    state.booked("shop/web", LEAK, box="earlier")
+    cluster.plant(state)
+    store = MemoryStore(cluster)
+    snapshot = await load_store(store, print)
+    cluster.set(ObjectKind.POD, "shop/web", None)
+    await judge_store(snapshot, store, print, lambda cache, finding: True, to_write=to_write)
+    assert {finding.as_json()["ip"] for finding in snapshot.findings} == leaked

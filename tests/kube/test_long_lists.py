@@ -103,7 +103,14 @@ async def test_however_a_reply_is_cut_it_gives_the_same_items_or_is_refused(clie
         kind is ObjectKind.POD,
         STREAMS[kind],
     )
-    body = (await client.request("list", resource.collection(), protobuf=protobuf)).body
+
+    async def listed(**query):
+        async with client.open(
+            "list", resource.collection(), protobuf=protobuf, query=query
+        ) as reply:
+            return await reply.read()
+
+    body = await listed()
     whole, chance = wire.read_page(body, protobuf=protobuf, kind=resource.kind), random.Random(1)
     for largest in (1, 7, 5000):
         items, version, held_back = in_chunks(stream(resource), body, largest, chance)
@@ -115,10 +122,9 @@ async def test_however_a_reply_is_cut_it_gives_the_same_items_or_is_refused(clie
             in_chunks(stream(resource), body[:length], 5000, chance)
     with pytest.raises(ApiError, match="NodeList"):
         in_chunks(stream(NODES), body, 5000, chance)
-    query = {"limit": 3}
-    paged = await client.request("list", resource.collection(), protobuf=protobuf, query=query)
+    paged = await listed(limit=3)
     with pytest.raises(ApiError, match=f"not a whole {resource.kind}List"):
-        in_chunks(stream(resource), paged.body, 5000, chance)
+        in_chunks(stream(resource), paged, 5000, chance)
 
 
 @pytest.mark.parametrize(

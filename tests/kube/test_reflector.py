@@ -11,7 +11,6 @@ from ipamgc.cache.cache import Cache
 from ipamgc.core.model import ObjectKind
 from ipamgc.datastore.decoders import codecs
 from ipamgc.errors import ApiError
-from ipamgc.kube.client import Reply
 from ipamgc.kube.lists import Listing
 from ipamgc.kube.reflector import Reflector
 from ipamgc.kube.resources import NODES
@@ -32,15 +31,19 @@ class Server:
         self.nodes.append(node := world.node(name))
         node["metadata"]["resourceVersion"] = str(len(self.nodes))
 
-    async def request(self, verb, path, **options):
+    async def _list(self, query):
         metadata = {"resourceVersion": str(len(self.nodes))}
         listed = {"kind": "NodeList", "metadata": metadata, "items": self.nodes}
-        if self.is_long and options["query"]["limit"] == 1:
+        if self.is_long and query["limit"] == 1:
             metadata |= {"continue": "more", "remainingItemCount": 10_000}
-        return Reply(json.dumps(listed).encode(), protobuf=False)
+        yield json.dumps(listed).encode()
 
     @asynccontextmanager
     async def open(self, verb, path, *, query, timeout, **options):
+        if verb == "list":
+            content = SimpleNamespace(iter_any=lambda: self._list(query))
+            yield SimpleNamespace(content_type="application/json", content=content)
+            return
         self.watches += 1
         number, ends = self.watches, monotonic() + query["timeoutSeconds"]
         if self.refusal:

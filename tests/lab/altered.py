@@ -58,8 +58,8 @@ def trust_the_cache():
         return True
 
     record = FreshView._record
-    FreshView._record = lambda self, kind, name: (
-        self.index.pod(name) if kind is ObjectKind.POD else record(self, kind, name)
+    FreshView._record = lambda self, table, name: (
+        table.get(name) if table.label == ObjectKind.POD else record(self, table, name)
     )
     Mirror.catch_up = caught_up
 

@@ -32,8 +32,8 @@ async def _nothing(*_):
 def fresh_reads():
     hidden_pods()  # That guard reads some of the same pods.
     record = FreshView._record
-    FreshView._record = lambda self, kind, name: (
-        self.index.pod(name) if kind is ObjectKind.POD else record(self, kind, name)
+    FreshView._record = lambda self, table, name: (
+        table.get(name) if table.label == ObjectKind.POD else record(self, table, name)
     )
 
 

@@ -31,6 +31,9 @@ class Link:
     def saw(self, kind, name=None):
         """A read has been served: of one object, or of all that there is of a kind."""
 
+    def was_shown(self, kind, item):
+        """The object is in a list or an event that has reached the process."""
+
     def sending(self):
         return None
 
@@ -65,7 +68,8 @@ class MemoryFeed:
     def _deliver(self, count):
         for _ in range(min(count, len(self._events))):
             old, new = self._events.popleft()
-            self._sink.put(new.record) if new else self._sink.discard(old.record)
+            self._store.link.was_shown(self._kind, new or old)
+            self._sink.put(new.record) if new else self._sink.remove(old.record.name)
 
     async def run(self):
         watchers = self._store.cluster.watchers[self._kind]
@@ -124,8 +128,8 @@ class MemoryStore:
 
     async def load(self, kind, sink, served=lambda: None):
         await self.link.travel()
-        records = [
-            item.record
+        items = [
+            item
             for name, item in self.cluster.items[kind].items()
             if not self.link.hides(kind, name)
         ]
@@ -133,7 +137,9 @@ class MemoryStore:
         self.link.saw(kind)
         await self.link.travel()
         sink.begin_generation()
-        sink.put_all(records)
+        for item in items:
+            self.link.was_shown(kind, item)
+        sink.put_all([item.record for item in items])
         deque(sink.sweep(), 0)
 
     async def bodies(self, kind):

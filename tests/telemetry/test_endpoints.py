@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import gzip
 import json
 import re
@@ -173,6 +174,7 @@ def test_freed_memory_is_held_by_the_allocator_and_unknown_memory_is_unexplained
         parts = memstats.breakdown({}, 0)
         return parts["unexplained",], parts["allocator", "Python's pools"]
 
+    gc.collect()  # Or what earlier tests left would be freed meanwhile.
     before, _ = measured()
     records = [bytes(200) for _ in range(200_000)]
     unexplained, held = measured()
@@ -202,7 +204,7 @@ def test_heap_tracing_from_the_start_shows_the_cache_being_built(lab, start):
     lab.plant(leaky_world())
     lab.configure()  # Passes are slow under the tracer, and these defaults make few.
     controller = start("--trace-heap", forked=False)
-    assert b"PlainTable._insert" in controller.get("/debug/pprof/heap?seconds=0&debug=1").data
+    assert b"ipamgc/tables.py" in controller.get("/debug/pprof/heap?seconds=0&debug=1").data
     assert controller.get("/debug/memstats").json()["heapTracing"] is True
 
 

@@ -1,5 +1,6 @@
 """`ipamgc explain`: everything known about one address, pod, node, pool or CIDR."""
 
+import functools
 from collections import Counter
 from contextlib import suppress
 
@@ -57,9 +58,9 @@ class Explanation(Json):
 
 
 def run(*, subject: str, dumps: tuple[str, ...], output: str, target: Target) -> int:
-    asked = Subject(subject)
-    snapshot = take_snapshot(dumps, target, asked.concerns)
-    explainer = _Explainer(snapshot, asked.referent(snapshot.cache))
+    referent = functools.cache(Subject(subject).referent)
+    snapshot = take_snapshot(dumps, target, lambda cache, f: referent(cache).concerns(f))
+    explainer = _Explainer(snapshot, referent(snapshot.cache))
     told = explainer.told
     print_json(told) if output == "json" else explainer.show()
     known = told.exists or told.addresses or told.blocks or told.findings or told.recent_releases

@@ -17,12 +17,6 @@ ROWS = 20
 IN_JSON = "-o json lists them all"
 
 
-class PoolLine(Json):
-    pool: str
-    verdict: str
-    why: str
-
-
 class _Answered(Json):
     outcome: Prospect
     reason: str
@@ -36,7 +30,7 @@ def _said(answer: Answer) -> tuple[Prospect, str, str, str]:
 
 class FamilyReport(_Answered):
     family: str
-    pools: list[PoolLine]
+    pools: list[PoolVerdict]
 
 
 class ProspectReport(_Answered):
@@ -52,7 +46,7 @@ class ProspectReport(_Answered):
     ) -> "ProspectReport":
         families = []
         for part in answer.families:
-            pools = [PoolLine(*verdict) for verdict in _verdicts(snapshot, part, node)]
+            pools = _verdicts(snapshot, part, node)
             families.append(FamilyReport(*_said(part), f"IPv{part.family}", pools))
         advice = CATALOGUE[Kind.CANNOT_ALLOCATE, answer.reason].advice if answer.reason else ""
         return cls(*_said(answer), asker, advice, fix, families, [*_assumptions(snapshot, answer)])

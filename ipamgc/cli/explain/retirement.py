@@ -9,7 +9,7 @@ from ipamgc.cli.advice import Advisor, is_plain
 from ipamgc.cli.plan import Selection
 from ipamgc.cli.snapshot import Snapshot
 from ipamgc.cli.terminal import amount
-from ipamgc.core.addresses import Address, Span, format_address, gaps
+from ipamgc.core.addresses import Address, Span, format_address
 from ipamgc.core.allocator import PoolUse
 from ipamgc.core.allocator.requests import NamedPools, ParsedRequest, parse_request
 from ipamgc.core.catalogue import Kind
@@ -79,7 +79,7 @@ class Retirement:
         self.holders = self._find_holders()
         self._pods = list(filter(None, map(self._cache.pod, self.names("pod"))))
         # The enabled pools that new addresses in the range could come from.
-        unreserved = [span] if pool else gaps(span, self._cache.reserved())
+        unreserved = [span] if pool else allocator.stock.reserved.gaps(span)
         self._still_open = [
             p.name
             for p in ([pool] if pool else self._cache.pools().overlapping(span))

@@ -38,21 +38,13 @@ class Subject:
         self._text = text = text.strip()
         self._address = _address(text)
         self._span = None if self._address is not None else _network(text)
-        self._referent: Referent | None = None
         malformed = ":" in text or text.count("/") > 1 or not text.strip("0123456789./")
         if self._address is None and not self._span and (malformed or not all(text.split("/"))):
             raise SetupError(
                 f"{text!r} is not an address, a CIDR, a NAMESPACE/POD, or a node's or pool's name"
             )
 
-    def concerns(self, cache: Cache, finding: Finding) -> bool:
-        return self.referent(cache).concerns(finding)
-
     def referent(self, cache: Cache) -> Referent:
-        self._referent = self._referent or self._resolve(cache)
-        return self._referent
-
-    def _resolve(self, cache: Cache) -> Referent:
         text, address, span = self._text, self._address, self._span
         if address is not None:
             return Referent("address", format_address(address), Span(address, address))

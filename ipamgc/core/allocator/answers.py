@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable
 from enum import StrEnum
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from ipamgc.core.addresses import Address, Span
 
 
@@ -30,7 +32,7 @@ class Reason(StrEnum):
     NO_CALICO_NODE = "no-calico-node"
 
 
-class PoolVerdict(NamedTuple):
+class PoolVerdict(Struct, frozen=True):
     pool: str
     verdict: str
     # Completes "Pool NAME ...".

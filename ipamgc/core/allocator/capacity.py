@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from ipamgc.core.addresses import Address, Span, SpanSet, block_name, merge, parse_cidr
+from ipamgc.core.addresses import Address, Span, SpanSet, block_name, parse_cidr
 from ipamgc.core.allocator.eligibility import eligibility_of
 from ipamgc.core.model import Allocation, BlockUse, Owner, Pool
 from ipamgc.core.pools import block_length, block_span_at, pool_of
@@ -124,10 +124,10 @@ class Stock:
 
     def _claimable(self, pool: Pool, span: Span) -> list[Span]:
         """Calico claims any block that is not wholly reserved."""
-        return merge(
+        return SpanSet(
             Span(block_span_at(pool, gap.first).first, block_span_at(pool, gap.last).last)
             for gap in self.reserved.gaps(span)
-        )
+        ).spans
 
     def _deduct(self, counts: BlockUse, span: Span) -> None:
         """Take a block, and what it holds, from every pool that covers it."""

@@ -9,6 +9,7 @@ from ipamgc.core.allocator.capacity import Stock
 from ipamgc.core.allocator.requests import family_of
 from ipamgc.core.model import Allocation, Owner, Pod, namespace_of
 from ipamgc.core.pools import pool_of
+from ipamgc.core.view import Lookups
 
 # The plugin gives up after 90 seconds, and takes 30 more to undo its work.
 ADD_SECONDS = 120
@@ -76,8 +77,7 @@ class Evidence:
 
     def is_being_added(self, pod: Pod) -> bool:
         """Whether Calico has just booked for the pod's only sandbox, and has yet to say so."""
-        blocks = filter(None, map(self._cluster.block, self._cluster.blocks_with_pod(pod.name)))
-        own = [a for block in blocks for a in block.allocations if a.pod == pod.name]
+        own = [booking.allocation for booking in Lookups(self._cluster).pod_bookings(pod.name)]
         since = max(pod.created or 0, self._stock.now - ADD_SECONDS)
         return len({allocation.handle for allocation in own}) == 1 and all(
             a.node == pod.node and (a.booked_at or 0) >= since for a in own

@@ -16,7 +16,7 @@ from ipamgc.datastore.decoders import ipam, nodes, pods
 from ipamgc.datastore.decoders.ipam import Object
 from ipamgc.datastore.decoders.metadata import required, salvage_addresses
 from ipamgc.kube.wire import Raw
-from ipamgc.protobuf import declare
+from ipamgc.protobuf import declare, message_like
 
 R = TypeVar("R", bound=model.Record)
 
@@ -35,11 +35,11 @@ class Codec(Generic[R]):
     shape: Any
     build: Callable[[Any], R]
     unreadable: Callable[[str, str, dict[str, Any]], R]
-    # For the kinds that the API server also sends as protobuf.
-    message: Any = None
+    has_protobuf: bool = False
 
     def __post_init__(self) -> None:
         self._decode = msgspec.json.Decoder(self.shape).decode
+        self._message: Any = self.has_protobuf and message_like(self.shape)
 
     def from_json(self, raw: Raw) -> R:
         try:
@@ -61,7 +61,7 @@ class Codec(Generic[R]):
 
     def from_protobuf(self, raw: Raw) -> R:
         try:
-            return self.build(self.message.FromString(raw))
+            return self.build(self._message.FromString(raw))
         except DecodeError as error:
             why = str(error)
         try:
@@ -111,10 +111,10 @@ CODECS: dict[ObjectKind, Codec[Any]] = {
     ObjectKind.HANDLE: Codec(Object[ipam.HandleSpec], ipam.handle, _plain(model.Handle)),
     ObjectKind.BLOCK: Codec(Object[ipam.BlockSpec], ipam.block, _unreadable_block),
     ObjectKind.NAMESPACE: Codec(
-        nodes.NamespaceJson, nodes.namespace, _plain(model.Namespace), nodes.PROTOBUF["Namespace"]
+        nodes.NamespaceObject, nodes.namespace, _plain(model.Namespace), has_protobuf=True
     ),
-    ObjectKind.NODE: Codec(nodes.NodeJson, nodes.node, _unreadable_node, nodes.PROTOBUF["Node"]),
-    ObjectKind.POD: Codec(pods.PodJson, pods.pod, _unreadable_pod, pods.PROTOBUF["Pod"]),
+    ObjectKind.NODE: Codec(nodes.NodeObject, nodes.node, _unreadable_node, has_protobuf=True),
+    ObjectKind.POD: Codec(pods.PodObject, pods.pod, _unreadable_pod, has_protobuf=True),
 }
 POD_WITHOUT_ENDPOINT: Codec[model.Pod] = replace(
     CODECS[ObjectKind.POD], build=partial(pods.pod, endpoint_in_etcd=True)

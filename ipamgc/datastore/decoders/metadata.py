@@ -1,12 +1,11 @@
 """What the decoders share. Anyone who can create a pod writes its annotations.
 
-A protobuf message has the field names of its JSON struct, so that one function reads both.
-`text`, `texts`, `seconds` and `has` cover the differences.
+One function reads both JSON and protobuf. `text`, `texts`, `seconds` and `has` bridge the two.
 """
 
 import re
 from collections.abc import Container, Iterable, Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -20,10 +19,15 @@ REQUESTS = tuple(
 )
 
 
+# The API server stores any bytes in some strings.
+Text = Annotated[str | None, "bytes"]
+Time = Annotated[str | None, "Time"]
+
+
 class Condition(msgspec.Struct, gc=False, rename="camel"):
-    type: str = ""
-    status: str | bool = ""
-    last_transition_time: str | None = None
+    type: Annotated[str, 1] = ""
+    status: Annotated[str | bool, 2] = ""
+    last_transition_time: Annotated[Time, 4] = None
 
 
 def text(value: object) -> str:

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Mapping
 from sys import intern
+from typing import Annotated
 
 from msgspec import Struct, json
 from msgspec.structs import replace
@@ -11,6 +12,8 @@ from ipamgc.core.model import Labels, Namespace, Node
 from ipamgc.datastore.decoders.metadata import (
     REQUESTS,
     Condition,
+    Text,
+    Time,
     listed_addresses,
     read_request,
     required,
@@ -18,7 +21,6 @@ from ipamgc.datastore.decoders.metadata import (
     text,
     texts,
 )
-from ipamgc.protobuf import declare
 
 # Each annotation, and the type that Calico books its address under.
 TUNNELS = {
@@ -43,70 +45,45 @@ _VIRTUAL_KUBELET = "virtual-kubelet.io/provider"
 
 
 class _Meta(Struct, gc=False):
-    name: str
-    labels: dict[str, str] | None = None
-    annotations: dict[str, str] | None = None
+    name: Annotated[str, 1]
+    labels: Annotated[dict[str, str] | None, 11] = None
+    annotations: Annotated[dict[str, str] | None, 12] = None
 
 
 class _NodeMeta(_Meta, gc=False):
-    uid: str = ""
-    creationTimestamp: str | None = None
+    uid: Annotated[str, 5] = ""
+    creationTimestamp: Annotated[Time, 8] = None
 
 
 class _Taint(Struct, gc=False):
-    key: str = ""
+    key: Annotated[str, 1] = ""
 
 
 class _Spec(Struct, gc=False):
-    taints: list[_Taint] | None = None
-    unschedulable: bool | None = None
-    podCIDR: str | None = None
-    podCIDRs: list[str] | None = None
+    podCIDR: Annotated[Text, 1] = None
+    unschedulable: Annotated[bool | None, 4] = None
+    taints: Annotated[list[_Taint] | None, 5] = None
+    podCIDRs: Annotated[list[str] | None, "[]bytes", 7] = None
 
 
 class _Address(Struct, gc=False):
-    type: str = ""
-    address: str = ""
+    type: Annotated[str, 1] = ""
+    address: Annotated[Text, 2] = None
 
 
 class _Status(Struct, gc=False):
-    conditions: list[Condition] | None = None
-    addresses: list[_Address] | None = None
+    conditions: Annotated[list[Condition] | None, 4] = None
+    addresses: Annotated[list[_Address] | None, 5] = None
 
 
-class NodeJson(Struct, gc=False):
-    metadata: _NodeMeta
-    spec: _Spec | None = None
-    status: _Status | None = None
+class NodeObject(Struct, gc=False):
+    metadata: Annotated[_NodeMeta, 1]
+    spec: Annotated[_Spec | None, 2] = None
+    status: Annotated[_Status | None, 3] = None
 
 
-class NamespaceJson(Struct, gc=False):
-    metadata: _Meta
-
-
-PROTOBUF = declare(
-    "nodes",
-    Time={"seconds": (1, "int")},
-    Meta={
-        "name": (1, "string"),
-        "uid": (5, "string"),
-        "creationTimestamp": (8, "Time"),
-        "labels": (11, "map"),
-        "annotations": (12, "map"),
-    },
-    Taint={"key": (1, "string")},
-    Spec={
-        "podCIDR": (1, "bytes"),
-        "unschedulable": (4, "bool"),
-        "taints": (5, "[]Taint"),
-        "podCIDRs": (7, "[]bytes"),
-    },
-    Condition={"type": (1, "string"), "status": (2, "string"), "last_transition_time": (4, "Time")},
-    Address={"type": (1, "string"), "address": (2, "bytes")},
-    Status={"conditions": (4, "[]Condition"), "addresses": (5, "[]Address")},
-    Node={"metadata": (1, "Meta"), "spec": (2, "Spec"), "status": (3, "Status")},
-    Namespace={"metadata": (1, "Meta")},
-)
+class NamespaceObject(Struct, gc=False):
+    metadata: Annotated[_Meta, 1]
 
 
 def _calico_labels(annotations: Mapping[str, str]) -> dict[str, str]:
@@ -116,7 +93,7 @@ def _calico_labels(annotations: Mapping[str, str]) -> dict[str, str]:
         return {}
 
 
-def node(found: NodeJson) -> Node:
+def node(found: NodeObject) -> Node:
     meta, spec, status = found.metadata, found.spec or _Spec(), found.status or _Status()
     labels, annotations = texts(meta.labels), texts(meta.annotations, ANNOTATIONS)
     condition = next((c for c in status.conditions or () if c.type == "Ready"), None)
@@ -165,7 +142,7 @@ def with_calico_annotations(node: Node, annotations: Mapping[str, str]) -> Node:
     )
 
 
-def namespace(found: NamespaceJson) -> Namespace:
+def namespace(found: NamespaceObject) -> Namespace:
     meta = found.metadata
     asked = read_request(texts(meta.annotations, REQUESTS))
     # Calico reads fixed addresses from pods alone.

@@ -1,7 +1,7 @@
 """Pods, from JSON or protobuf, into slim records. Both forms share one reading."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Annotated, Any
 
 from msgspec import Struct, field
 
@@ -14,6 +14,8 @@ from ipamgc.datastore.decoders.metadata import (
     REQUESTS,
     TOO_MANY,
     Condition,
+    Text,
+    Time,
     has,
     listed_addresses,
     network_addresses,
@@ -25,38 +27,38 @@ from ipamgc.datastore.decoders.metadata import (
     text,
     texts,
 )
-from ipamgc.protobuf import declare
+from ipamgc.protobuf import message_like
 
 
 class _OwnerReference(Struct, gc=False):
-    kind: str = ""
-    controller: bool | None = None
+    kind: Annotated[Text, 1] = None
+    controller: Annotated[bool | None, 6] = None
 
 
 class _Write(Struct, gc=False):
-    time: Any = None
-    subresource: Any = None
-    fieldsV1: Any = None
+    time: Annotated[Any, "Time", 4] = None
+    fieldsV1: Annotated[Any, "bytes", 7] = None
+    subresource: Annotated[Any, "string", 8] = None
 
 
 class _Meta(Struct, gc=False, rename="camel"):
-    name: str
-    namespace: str | None = None
-    uid: str | None = None
-    creation_timestamp: str | None = None
-    deletion_timestamp: str | None = None
-    annotations: dict[str, str] | None = None
-    owner_references: list[_OwnerReference] | None = None
-    managed_fields: list[_Write] | None = None
+    name: Annotated[str, 1]
+    namespace: Annotated[str | None, 3] = None
+    uid: Annotated[Text, 5] = None
+    creation_timestamp: Annotated[Time, 8] = None
+    deletion_timestamp: Annotated[Time, 9] = None
+    annotations: Annotated[dict[str, str] | None, 12] = None
+    owner_references: Annotated[list[_OwnerReference] | None, 13] = None
+    managed_fields: Annotated[list[_Write] | None, "[]bytes", 17] = None
 
 
 class _Spec(Struct, gc=False, rename="camel"):
-    node_name: str | None = None
-    host_network: bool | None = None
+    node_name: Annotated[Text, 10] = None
+    host_network: Annotated[bool | None, 11] = None
 
 
 class _PodIP(Struct, gc=False):
-    ip: str = ""
+    ip: Annotated[Text, 1] = None
 
 
 class _Present(Struct, gc=False):
@@ -64,64 +66,33 @@ class _Present(Struct, gc=False):
 
 
 class _State(Struct, gc=False):
-    running: _Present | None = None
-    terminated: _Present | None = None
+    running: Annotated[_Present | None, 2] = None
+    terminated: Annotated[_Present | None, 3] = None
 
 
 class _Container(Struct, gc=False, rename="camel"):
-    state: _State | None = None
-    last_state: _State | None = None
-    restart_count: int | None = None
+    state: Annotated[_State | None, 2] = None
+    last_state: Annotated[_State | None, 3] = None
+    restart_count: Annotated[int | None, 5] = None
 
 
 class _Status(Struct, gc=False, rename="camel"):
-    phase: str | None = None
-    ip: str | None = field(default=None, name="podIP")
-    ips: list[_PodIP] | None = field(default=None, name="podIPs")
-    conditions: list[Condition] | None = None
-    container_statuses: list[_Container] | None = None
-    init_container_statuses: list[_Container] | None = None
+    phase: Annotated[str | None, 1] = None
+    conditions: Annotated[list[Condition] | None, 2] = None
+    ip: Annotated[Text, 6] = field(default=None, name="podIP")
+    container_statuses: Annotated[list[_Container] | None, "[]bytes", 8] = None
+    init_container_statuses: Annotated[list[_Container] | None, "[]bytes", 10] = None
+    ips: Annotated[list[_PodIP] | None, 12] = field(default=None, name="podIPs")
 
 
-class PodJson(Struct, gc=False):
-    metadata: _Meta
-    spec: _Spec
-    status: _Status | None = None
+class PodObject(Struct, gc=False):
+    metadata: Annotated[_Meta, 1]
+    spec: Annotated[_Spec, 2]
+    status: Annotated[_Status | None, 3] = None
 
 
-PROTOBUF = declare(
-    "pods",
-    Time={"seconds": (1, "int")},
-    Meta={
-        "name": (1, "string"),
-        "namespace": (3, "string"),
-        "uid": (5, "bytes"),
-        "creation_timestamp": (8, "Time"),
-        "deletion_timestamp": (9, "Time"),
-        "annotations": (12, "map"),
-        "owner_references": (13, "[]Owner"),
-        "managed_fields": (17, "[]bytes"),
-    },
-    Owner={"kind": (1, "bytes"), "controller": (6, "bool")},
-    Write={"time": (4, "Time"), "fieldsV1": (7, "bytes"), "subresource": (8, "string")},
-    Spec={"node_name": (10, "bytes"), "host_network": (11, "bool")},
-    PodIP={"ip": (1, "bytes")},
-    Condition={"type": (1, "string"), "status": (2, "string"), "last_transition_time": (4, "Time")},
-    State={"running": (2, "bytes"), "terminated": (3, "bytes")},
-    Container={"state": (2, "State"), "last_state": (3, "State"), "restart_count": (5, "int")},
-    # Containers stay bytes, since only a pod whose sandbox is down needs them.
-    Status={
-        "phase": (1, "string"),
-        "conditions": (2, "[]Condition"),
-        "ip": (6, "bytes"),
-        "container_statuses": (8, "[]bytes"),
-        "init_container_statuses": (10, "[]bytes"),
-        "ips": (12, "[]PodIP"),
-    },
-    Pod={"metadata": (1, "Meta"), "spec": (2, "Spec"), "status": (3, "Status")},
-)
-
-
+# In protobuf these stay bytes at first, since only a pod whose sandbox is down needs them.
+_WRITE, _CONTAINER = message_like(_Write), message_like(_Container)
 _ADDRESSES = (f"{CALICO}podIP", f"{CALICO}podIPs")
 _SANDBOX = f"{CALICO}containerID"
 _POOLS = (f"{CALICO}ipv4pools", f"{CALICO}ipv6pools")
@@ -157,14 +128,14 @@ class _Down(Struct, gc=False):
     after_last_add: bool
 
 
-def _parsed(message: str, items: Iterable[Any] | None) -> Iterator[Any]:
-    return (PROTOBUF[message].FromString(i) if isinstance(i, bytes) else i for i in items or ())
+def _parsed(message: Any, items: Iterable[Any] | None) -> Iterator[Any]:
+    return (message.FromString(i) if isinstance(i, bytes) else i for i in items or ())
 
 
 def _is_after_last_add(meta: _Meta) -> bool:
     """managedFields say when each writer last wrote, and what it owns."""
     reported = added = 0
-    for write in _parsed("Write", meta.managed_fields):
+    for write in _parsed(_WRITE, meta.managed_fields):
         fields = text(write.fieldsV1) if write.subresource == "status" else ""
         if any(condition in fields for condition in _SANDBOX_CONDITIONS):
             reported = max(reported, seconds(write.time) or 0)
@@ -183,7 +154,7 @@ def _down(meta: _Meta, status: _Status) -> _Down | None:
         return None
     ran = runs = False
     for statuses in (status.container_statuses, status.init_container_statuses):
-        for container in _parsed("Container", statuses):
+        for container in _parsed(_CONTAINER, statuses):
             ended = has(container.state, "terminated") or has(container.last_state, "terminated")
             ran |= ended or bool(container.restart_count)
             runs |= has(container.state, "running")
@@ -222,7 +193,7 @@ def _addresses(
     return claims, reported, annotated, bad_multus or bad_calico or bad_status
 
 
-def pod(found: PodJson, *, endpoint_in_etcd: bool = False) -> Pod:
+def pod(found: PodObject, *, endpoint_in_etcd: bool = False) -> Pod:
     """With `endpoint_in_etcd`, what rests on Calico's own annotations is left open."""
     meta, spec, status = found.metadata, found.spec, found.status or _Status()
     annotations = texts(meta.annotations, ANNOTATIONS)

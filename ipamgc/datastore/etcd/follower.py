@@ -2,8 +2,9 @@
 
 import asyncio
 import random
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from itertools import pairwise
 from sys import intern
 from typing import Any, NoReturn
 
@@ -13,7 +14,6 @@ from ipamgc.datastore.etcd.keys import NODES, RANGES, name_of
 from ipamgc.datastore.etcd.nodes import Hosts, Listener, decode_host
 from ipamgc.datastore.etcd.objects import body_of, record_of
 from ipamgc.datastore.etcd.wire import NEWEST_FIRST, Entry, EtcdError, Fault, Range
-from ipamgc.datastore.protocol import Feed
 from ipamgc.errors import RequestError
 from ipamgc.kube.follower import Follower
 from ipamgc.kube.lists import Filler, read_pages
@@ -130,7 +130,7 @@ class RangeFollower(Follower):
                 continue
             self.count += -1 if event.deleted else entry.create_revision == entry.mod_revision
             if record := self._decode(entry):
-                self._sink.discard(record) if event.deleted else self._sink.put(record)
+                self._sink.put_or_remove(record.name, None if event.deleted else record)
             self._revision = entry.mod_revision
         if self._watch.has_progress and not reply.events:
             self._revision = max(known, reply.header.revision)
@@ -144,15 +144,10 @@ class ObjectFollower(RangeFollower):
     """Of one kind of object. Those that name a host are read again if its node changes."""
 
     def __init__(
-        self,
-        etcd: EtcdClient,
-        kind: ObjectKind,
-        hosts: Hosts,
-        sink: Table[Any],
-        changed: asyncio.Event,
+        self, source: "HostSource", kind: ObjectKind, sink: Table[Any], changed: asyncio.Event
     ) -> None:
-        super().__init__(etcd, RANGES[kind], self._record, sink, changed)
-        self._kind, self._hosts = kind, hosts
+        super().__init__(source.etcd, RANGES[kind], self._record, sink, changed)
+        self._kind, self._hosts = kind, source.hosts
         self._hosts_in: dict[str, tuple[str, ...]] = {}
         self._outdated: set[str] = set()
 
@@ -199,7 +194,7 @@ class HostSource:
     """Keeps the one copy of Calico's Nodes: by a watch while any feed runs, or else by lists."""
 
     def __init__(self, etcd: EtcdClient) -> None:
-        self.hosts = Hosts()
+        self.etcd, self.hosts = etcd, Hosts()
         self.follower = RangeFollower(etcd, Range.under(NODES), decode_host, self.hosts)
         self._filling = asyncio.Lock()
         self._followers = 0
@@ -231,16 +226,10 @@ class JoinedFeed:
     """
 
     def __init__(
-        self,
-        source: HostSource,
-        host_changed: Listener,
-        health_changed: asyncio.Event,
-        last: Feed,
-        before: Sequence[RangeFollower] = (),
+        self, source: HostSource, host_changed: Listener, changed: asyncio.Event, *parts: Follower
     ) -> None:
-        self._source, self._host_changed = source, host_changed
-        self._health_changed, self._last, self._before = health_changed, last, before
-        self._parts: list[Feed] = [source.follower, *before, last]
+        self._source, self._host_changed, self._changed = source, host_changed, changed
+        self._parts = [source.follower, *parts]
 
     @property
     def problem(self) -> str:
@@ -252,7 +241,7 @@ class JoinedFeed:
 
     @property
     def lists(self) -> int:
-        return self._last.lists
+        return self._parts[-1].lists
 
     @property
     def current_as_of(self) -> float:
@@ -269,16 +258,14 @@ class JoinedFeed:
     async def run(self) -> NoReturn:
         source = self._source
         source.hosts.listeners.append(self._host_changed)
-        source.follower.listeners.add(self._health_changed)
+        source.follower.listeners.add(self._changed)
         try:
             async with asyncio.TaskGroup() as group:
                 group.create_task(source.follow(), name="follow Calico Nodes")
-                await source.follower.in_order()
-                for part in self._before:
-                    group.create_task(part.run(), name="follow endpoints")
-                    await part.in_order()
-                await self._last.run()
+                for before, part in pairwise(self._parts):
+                    await before.in_order()
+                    group.create_task(part.run())
         finally:
             source.hosts.listeners.remove(self._host_changed)
-            source.follower.listeners.discard(self._health_changed)
+            source.follower.listeners.discard(self._changed)
         raise AssertionError("a feed never returns")

@@ -16,8 +16,7 @@ from ipamgc.datastore.decoders.nodes import (
 )
 from ipamgc.datastore.etcd import keys
 from ipamgc.datastore.etcd.wire import Entry, EtcdError, Fault
-from ipamgc.kube.lists import Sink
-from ipamgc.tables import PlainTable
+from ipamgc.tables import PlainTable, Table
 from ipamgc.telemetry.logs import log
 
 # Where a Calico Node's spec has what the Kubernetes datastore keeps in each annotation.
@@ -155,7 +154,7 @@ def merged_body(name: str, body: dict[str, Any] | None, hosts: Sequence[Host]) -
 class NodeJoin(PlainTable[Node]):
     """Kubernetes' Nodes, which it passes on merged."""
 
-    def __init__(self, hosts: Hosts, sink: Sink[Node]) -> None:
+    def __init__(self, hosts: Hosts, sink: Table[Node]) -> None:
         super().__init__(ObjectKind.NODE, lambda *both: self._pass_on(n.name for n in both if n))
         self._hosts, self._sink = hosts, sink
         # Until a list is whole, every host's Node would look absent.
@@ -183,4 +182,4 @@ class NodeJoin(PlainTable[Node]):
 
     def _pass_on(self, names: Iterable[str]) -> None:
         for name in names if self.is_whole else ():
-            self._sink.put(node) if (node := self._merged(name)) else self._sink.discard(Node(name))
+            self._sink.put_or_remove(name, self._merged(name))

@@ -1,7 +1,7 @@
 """Pods, merged with their WorkloadEndpoints, which hold here what annotations otherwise do."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -9,13 +9,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ipamgc.core.addresses import Address, format_address
-from ipamgc.core.model import Pod, Record
+from ipamgc.core.model import ObjectKind, Pod, Record
 from ipamgc.datastore.decoders.metadata import CALICO, listed_addresses
 from ipamgc.datastore.decoders.pods import LONGEST_SANDBOX
 from ipamgc.datastore.etcd import keys
 from ipamgc.datastore.etcd.nodes import Hosts
 from ipamgc.datastore.etcd.wire import Entry
-from ipamgc.tables import StoredTable
+from ipamgc.tables import StoredTable, Table
 
 LABEL = "workloadendpoints"
 
@@ -66,8 +66,8 @@ def _addresses(endpoints: Iterable[Endpoint]) -> tuple[tuple[Address, ...], str]
     return listed_addresses(network for endpoint in endpoints for network in endpoint.networks)
 
 
-def merged(pod: Pod, own: Sequence[Endpoint], earlier: Callable[[str], Pod | None]) -> Pod:
-    """`pod` is as it was decoded with its endpoint apart. `earlier` gives its last record."""
+def merged(pod: Pod, own: Sequence[Endpoint], earlier: Pod | None) -> Pod:
+    """`pod` is as it was decoded with its endpoint apart. `earlier` is its last record."""
     annotated, problem = _addresses(own)
     problem = next((endpoint.unreadable for endpoint in own if endpoint.unreadable), problem)
     sandboxes = {endpoint.sandbox for endpoint in own}
@@ -76,7 +76,7 @@ def merged(pod: Pod, own: Sequence[Endpoint], earlier: Callable[[str], Pod | Non
     stale_status = bool(pod.sandbox_down and pod.reported and not annotated)
     lost_at = pod.sandbox_lost_at if claims or sandbox else None
     is_up = pod.reported and not pod.sandbox_down
-    was_up = not is_up and sandbox and _was_up(sandbox, earlier(pod.name))
+    was_up = not is_up and sandbox and _was_up(sandbox, earlier)
     return replace(
         pod,
         unreadable=pod.unreadable or problem,
@@ -114,11 +114,6 @@ def annotate(body: dict[str, Any], pod: Pod) -> None:
         annotations[f"{CALICO}containerID"] = pod.sandbox
 
 
-def _unmerged(pod: Pod) -> Pod:
-    """Right for a pod that is simply running, which spares us a second copy of nearly all."""
-    return replace(pod, sandbox="", annotated=(), stale_status=False)
-
-
 def agrees(pod: Pod) -> bool | None:
     """Whether the pod shows this etcd to be its cluster's. None if it shows nothing."""
     if pod.annotated and (not pod.reported or set(pod.annotated) & set(pod.reported)):
@@ -139,106 +134,62 @@ def mismatch(votes: Votes, endpoints: int) -> str:
     return ""
 
 
-class PodJoin:
-    """A sink for Kubernetes' pods, which passes them on merged, and again as endpoints change."""
+class PodJoin(StoredTable[Pod]):
+    """Kubernetes' pods, which it passes on merged, and again as their endpoints change."""
 
-    def __init__(
-        self, hosts: Hosts, sink: StoredTable[Pod], earlier: "PodJoin | None" = None
-    ) -> None:
-        """It takes the place of `earlier`, whose answer stands until its own list is whole."""
-        if earlier:
-            earlier.endpoints.close()
-        self._earlier_mismatch: str = earlier.mismatch if earlier else ""
+    def __init__(self, hosts: Hosts, sink: Table[Pod], earlier: "PodJoin | None" = None) -> None:
+        """It takes the place of `earlier`, whose `mismatch` stands until its own list is whole."""
+        super().__init__(ObjectKind.POD, Pod, self._pod_changed)
         self.endpoints: StoredTable[Endpoint] = StoredTable(LABEL, Endpoint, self._endpoint_changed)
         self.sink, self._hosts = sink, hosts
         # By pod's name, the addresses of endpoints that are not that pod's own.
         self.strays: dict[str, tuple[Address, ...]] = {}
-        # None until a list is whole.
-        self._votes: Votes | None = None
-        # Of the pods that `_unmerged` would get wrong.
-        self._originals: dict[str, Pod] = {}
-        # None but during a list.
-        self._listed: Votes | None = None
-        self._postponed: set[str] = set()
+        self._votes, self._is_whole = Votes(), False
+        self._earlier_mismatch: str = earlier.mismatch if earlier else ""
+        if earlier:
+            earlier.close()
+            earlier.endpoints.close()
+        sink.begin_generation()
 
     @property
     def mismatch(self) -> str:
-        votes = self._votes
-        return self._earlier_mismatch if votes is None else mismatch(votes, self.endpoints.count)
-
-    def begin_generation(self) -> None:
-        # The list will bring every pod, with its endpoint as it is by then.
-        self._listed, self._originals = Counter(), {}
-        self.sink.begin_generation()
-
-    def put_all(self, records: Sequence[Pod]) -> None:
-        assert self._listed is not None
-        pods = [*map(self._merge, records)]
-        self._listed.update(map(agrees, pods))
-        self.sink.put_all(pods)
+        count = self.endpoints.count
+        return mismatch(self._votes, count) if self._is_whole else self._earlier_mismatch
 
     def sweep(self) -> Iterator[str]:
-        yield from self.sink.sweep()
-        self._votes, self._listed = self._listed, None
-        for names in self.endpoints.name_batches():
-            self._postponed.update(self.sink.absent([Endpoint(name).pod for name in names]))
-            yield names[-1]
-        while self._postponed:
-            self._merge_again(name := self._postponed.pop())
-            yield name
-
-    def put(self, record: Pod) -> None:
-        self._replace(self.sink.get(record.name), self._merge(record))
-
-    def discard(self, record: Pod) -> None:
-        self._originals.pop(record.name, None)
-        self._sort_endpoints(record.name, None)
-        self._replace(self.sink.get(record.name), None)
+        yield from super().sweep()
+        if not self._is_whole:
+            yield from self.sink.sweep()
+            self._is_whole = True
+            for names in self.endpoints.name_batches():
+                for pod in self.absent([Endpoint(name).pod for name in names]):
+                    self._pass_on(pod, None, None)
+                yield names[-1]
 
     def host_changed(self, name: str, before: str, after: str) -> None:
         if before != after:
             for endpoint in self.endpoints.names("instr(name, ?)", f" {name} "):
-                self._merge_again(Endpoint(endpoint).pod)
+                self._endpoint_changed(Endpoint(endpoint))
+
+    def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
+        self._pass_on(next(filter(None, (old, new))).name, old, new)
 
     def _endpoint_changed(self, *both: Endpoint | None) -> None:
-        self._merge_again(next(filter(None, both)).pod)
+        name = next(filter(None, both)).pod
+        # Until the list is whole, every endpoint would look like a stray.
+        if (pod := self.get(name)) or self._is_whole:
+            self._pass_on(name, pod, pod)
 
-    def _sort_endpoints(self, name: str, pod: Pod | None) -> list[Endpoint]:
-        """Notes the strays, and returns the pod's own."""
-        endpoints = self.endpoints.starting(f"{name} ")
-        own = own_endpoints(pod, endpoints, self._hosts)
+    def _pass_on(self, name: str, old: Pod | None, new: Pod | None) -> None:
+        endpoints, before = self.endpoints.starting(f"{name} "), self.sink.get(name)
+        own = own_endpoints(new, endpoints, self._hosts)
         self.strays.pop(name, None)
         if own != endpoints and (stray := _addresses({*endpoints} - {*own})[0]):
             self.strays[name] = stray
-        return own
-
-    def _merge(self, original: Pod) -> Pod:
-        pod = merged(original, self._sort_endpoints(original.name, original), self.sink.get)
-        if _unmerged(pod) == original:
-            self._originals.pop(pod.name, None)
-        else:
-            self._originals[pod.name] = original
-        return pod
-
-    def _merge_again(self, name: str) -> None:
-        if self._listed is not None:
-            # Putting a pod now would tell the sink that the list has it.
-            self._postponed.add(name)
-        elif self._votes is None:
-            return
-        elif old := self.sink.get(name):
-            self._replace(old, self._merge(self._originals.get(name) or _unmerged(old)))
-        else:
-            self._sort_endpoints(name, None)
-
-    def _replace(self, old: Pod | None, new: Pod | None) -> None:
-        assert self._votes is not None
-        if old == new:
-            return
-        if old:
-            self._votes[agrees(old)] -= 1
+        if old and before:
+            self._votes[agrees(before)] -= 1
         if new:
-            self._votes[agrees(new)] += 1
-            self.sink.put(new)
-        elif old:
-            self.sink.discard(old)
+            self.sink.put(pod := merged(new, own, before))
+            self._votes[agrees(pod)] += 1
+        else:
+            self.sink.remove(name)

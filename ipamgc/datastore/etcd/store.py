@@ -6,7 +6,7 @@ Pods and Nodes come from the API server, each with its other half from etcd.
 import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing, asynccontextmanager
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 
@@ -29,7 +29,6 @@ from ipamgc.datastore.etcd.wire import Entry
 from ipamgc.datastore.protocol import BeforeSend, Feed, Stored
 from ipamgc.errors import GoneError, SetupError
 from ipamgc.kube.client import Body, Client
-from ipamgc.kube.lists import Sink
 from ipamgc.tables import StoredTable, Table
 from ipamgc.timing import for_each, retry
 
@@ -81,20 +80,20 @@ class EtcdDatastore(ApiObjects):
         await self.read_installation()
         return self
 
-    def feed(self, kind: ObjectKind, sink: Sink[Any], health_changed: asyncio.Event) -> Feed:
-        source, table = self._source, cast(StoredTable[Any], sink)
+    def feed(self, kind: ObjectKind, sink: Table[Any], health_changed: asyncio.Event) -> Feed:
+        source = self._source
         if kind is ObjectKind.NODE:
             self._node_join = node_join = nodes.NodeJoin(self._hosts, sink)
-            reflector = super().feed(kind, node_join, health_changed)
+            reflector = self.reflector(kind, node_join, health_changed)
             return JoinedFeed(source, node_join.host_changed, health_changed, reflector)
         if kind is ObjectKind.POD:
-            self._pod_join = join = pods.PodJoin(self._hosts, table, self._pod_join)
+            self._pod_join = join = pods.PodJoin(self._hosts, sink, self._pod_join)
             endpoints = self._endpoints(join.endpoints, health_changed)
-            reflector = super().feed(kind, join, health_changed)
-            return JoinedFeed(source, join.host_changed, health_changed, reflector, [endpoints])
+            reflector = self.reflector(kind, join, health_changed)
+            return JoinedFeed(source, join.host_changed, health_changed, endpoints, reflector)
         if kind in WORKLOADS:
-            return super().feed(kind, sink, health_changed)
-        follower = ObjectFollower(self._etcd, kind, self._hosts, table, health_changed)
+            return self.reflector(kind, sink, health_changed)
+        follower = ObjectFollower(source, kind, sink, health_changed)
         if kind is ObjectKind.INFO:
             self._info_feed = follower
         if kind in (ObjectKind.BLOCK, ObjectKind.AFFINITY):
@@ -169,7 +168,7 @@ class EtcdDatastore(ApiObjects):
         return Stored(kind, record, spec, str(entry.create_revision), entry)
 
     def _merged(self, pod: Pod, endpoints: list[pods.Endpoint]) -> Pod:
-        earlier = self._pod_join.sink.get if self._pod_join else lambda name: None
+        earlier = self._pod_join.sink.get(pod.name) if self._pod_join else None
         return pods.merged(pod, pods.own_endpoints(pod, endpoints, self._hosts), earlier)
 
     async def _fresh_pod(self, pod: Pod) -> Stored:
