@@ -38,20 +38,21 @@ class Entry(Struct, gc=False):
 
 class Ledger:
     def __init__(self) -> None:
-        self.areas: dict[Area, dict[Key, Entry]] = {}
+        # Lists, since a key and a slot would add a sixth to each finding's memory.
+        self.areas: dict[Area, list[Entry]] = {}
         self.node_gone_since: dict[str, float] = {}
         # Leaks that ended without a write of ours, until someone takes them.
         self.ended_leaks: list[Entry] = []
 
     def __iter__(self) -> Iterator[Entry]:
-        return iter([entry for area in self.areas.values() for entry in area.values()])
+        return iter([entry for area in self.areas.values() for entry in area])
 
     def __len__(self) -> int:
         return sum(map(len, self.areas.values()))
 
     def record(self, area: Area, findings: Iterable[Finding], now: float) -> None:
         """Replace an area's findings. Garbage seen without a break keeps its clock."""
-        before = self.areas.pop(area, {})
+        before = {entry.finding.key: entry for entry in self.areas.pop(area, ())}
         entries: dict[Key, Entry] = {}
         for finding in findings:
             entry = before.get(finding.key)
@@ -66,19 +67,24 @@ class Ledger:
             if finding.node_gone:
                 self.node_gone_since.setdefault(finding.node, now)
         if entries:
-            self.areas[area] = entries
+            self.areas[area] = [*entries.values()]
         self._ended(entry for key, entry in before.items() if entries.get(key) is not entry)
 
+    def _at_place_of(self, finding: Finding) -> Entry | None:
+        entries, address = self.areas.get(Area.of(finding), ()), finding.address
+        near = (entry for entry in entries if entry.finding.address == address)
+        return next((entry for entry in near if entry.finding.key == finding.key), None)
+
     def entry(self, finding: Finding) -> Entry | None:
-        entry = self.areas.get(Area.of(finding), {}).get(finding.key)
+        entry = self._at_place_of(finding)
         return entry if entry and entry.finding.is_same_garbage(finding) else None
 
     def forget(self, finding: Finding, *, written: bool = False) -> None:
-        entries = self.areas.get(area := Area.of(finding), {})
-        if (entry := entries.pop(finding.key, None)) and not written:
-            self._ended([entry])
-        if not entries:
-            self.areas.pop(area, None)
+        if entry := self._at_place_of(finding):
+            self.areas[area := Area.of(finding)].remove(entry)
+            self._ended([] if written else [entry])
+            if not self.areas[area]:
+                del self.areas[area]
 
     def _ended(self, entries: Iterable[Entry]) -> None:
         self.ended_leaks += [e for e in entries if e.finding.kind is Kind.LEAKED_ADDRESS]
