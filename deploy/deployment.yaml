@@ -16,6 +16,8 @@ spec:
       app.kubernetes.io/name: ipamgc
   template:
     metadata:
+      annotations:
+        cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: cache
       labels:
         app.kubernetes.io/instance: ipamgc
         app.kubernetes.io/name: ipamgc
@@ -61,6 +63,9 @@ spec:
             drop:
             - ALL
           readOnlyRootFilesystem: true
+        volumeMounts:
+        - mountPath: /var/tmp
+          name: cache
       enableServiceLinks: false
       nodeSelector:
         kubernetes.io/os: linux
@@ -76,3 +81,6 @@ spec:
         operator: Exists
       - effect: NoSchedule
         key: node-role.kubernetes.io/control-plane
+      volumes:
+      - emptyDir: {}
+        name: cache

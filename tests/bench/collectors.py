@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.lab import calico, crds
 from tests.lab.processes import ROOT, eventually, kill, spawn
-from tests.lab.product import Controller
+from tests.lab.product import IPAMGC, Controller
 from tests.lab.tools import tool
 
 PEER, OLD_PEER, INFORMER = (
@@ -125,12 +125,16 @@ def timed(lab, command, env, says="1 leaked|found 1 problems"):
 
 
 @contextmanager
-def ours(lab, kubeconfig=None, *flags, cwd=ROOT, **spec):
-    """Enforcing and repairing, and otherwise as installed. Yields after its first pass."""
+def ours(lab, kubeconfig=None, *flags, cwd=ROOT, through=(), **spec):
+    """Enforcing and repairing, and otherwise as installed. Yields after its first pass.
+
+    `through` is a command that confines it and then becomes it.
+    """
     lab.api.delete("IPAMGCConfig", "default")
     lab.api.delete("Lease", "default/ipamgc")
     lab.configure(**{"dryRun": False, "repair": {"enabled": True}, **spec})
-    with Controller(lab.folder, kubeconfig or lab.kubeconfig, *flags, cwd=cwd) as controller:
+    place = {"cwd": cwd, "program": (*through, *IPAMGC)}
+    with Controller(lab.folder, kubeconfig or lab.kubeconfig, *flags, **place) as controller:
         yield controller.ready(timeout=1800)
 
 

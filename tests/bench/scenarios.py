@@ -26,9 +26,11 @@ from tests.lab.processes import eventually
 from tests.lab.reference import reference_world
 from tests.lab.tools import from_conda_forge
 from tests.lab.world import World
+from tests.node import cgroups
 
 OURS = "ipamgc"
 START = "start to first pass"
+_LIMITS = ("memory.max", "memory.limit_in_bytes")
 _IPAM = ("IPAMBlock", "IPAMHandle", "BlockAffinity")
 
 
@@ -138,9 +140,12 @@ def skewed(scale, runs):
         yield from _start_up(lab, pods, runs, with_peers=False)
 
 
-def _through_a_relist(lab, pods):
+def _through_a_relist(lab, pods, through=()):
     meter = Meter(lab)
-    with Relay(lab) as relay, ours(lab, relay.kubeconfig, "--calico-metrics") as controller:
+    with (
+        Relay(lab) as relay,
+        ours(lab, relay.kubeconfig, "--calico-metrics", through=through) as controller,
+    ):
 
         def stats():
             return controller.get("/debug/memstats").json()
@@ -169,6 +174,22 @@ def large(scale, runs):
         yield from _start_up(lab, pods, runs)
         for _ in range(runs):
             yield "start, relist, full scan and scrape", OURS, _through_a_relist(lab, pods)
+
+
+def confined(scale, runs):
+    """As large, but with no usable disk, and then in a control group, which needs root."""
+    pods = round(150_000 * scale)
+    with loaded(even(pods)) as lab:
+        # Enough for its log, and too little for its tables.
+        no_disk = ["prlimit", "--fsize=90000"]
+        for _ in range(runs):
+            yield "with no usable disk", OURS, _through_a_relist(lab, pods, no_disk)
+        with cgroups.child("ipamgc-bench") as folders:
+            (limit,) = (f for at in folders for name in _LIMITS if (f := at / name).exists())
+            limit.write_text(str(100 << 20))
+            enter = ["sh", "-c", 'echo $$ > "$0" && exec "$@"', limit.with_name("cgroup.procs")]
+            for _ in range(runs):
+                yield "within a limit of 100 MiB", OURS, _through_a_relist(lab, pods, enter)
 
 
 def _with_findings(lab, least):
@@ -333,4 +354,7 @@ def loss(scale, runs):
 
 
 _SCENARIOS = (reference, check, medium, old_etcd, no_snapshots, churn, skewed, large, disaster)
-ALL = {f.__name__.replace("_", "-"): f for f in (*_SCENARIOS, pools, endurance, deletion, loss)}
+ALL = {
+    f.__name__.replace("_", "-"): f
+    for f in (*_SCENARIOS, confined, pools, endurance, deletion, loss)
+}

@@ -183,6 +183,8 @@ def test_an_upgrade_from_the_released_chart_changes_no_behaviour(lab, helm, rele
     # The user is now the image's, which is the same.
     del pod["securityContext"]["runAsUser"], pod["securityContext"]["runAsGroup"]
     pod["containers"][0]["image"] = f"ipamgc:{__version__}"
+    pod["volumes"] = [{"name": "cache", "emptyDir": {}}]
+    pod["containers"][0]["volumeMounts"] = [{"name": "cache", "mountPath": "/var/tmp"}]
     assert pod_spec(lab) == pod
     leaks.make("blog")
     with the_deployments_pod(lab) as controller:

@@ -140,7 +140,7 @@ def test_the_debug_routes_are_not_open_to_the_node(values, listener):
     assert f"--debug-listen={listener}" in container["args"]
     writable = {volume["name"] for volume in pod.get("volumes", ()) if "emptyDir" in volume}
     paths = [m["mountPath"] for m in container.get("volumeMounts", ()) if m["name"] in writable]
-    assert paths == ["/run/ipamgc"] * listener.startswith("unix:")
+    assert paths == ["/var/tmp", *["/run/ipamgc"] * listener.startswith("unix:")]
 
 
 def test_only_on_the_host_network_may_it_land_on_a_node_without_a_pod_network():
@@ -225,12 +225,12 @@ def test_etcd_is_reached_through_the_objects_of_calicos_manifest():
         "ETCD_CERT_FILE": "calico-config/etcd_cert",
         "ETCD_KEY_FILE": "calico-config/etcd_key",
     }
-    (volume,), (mount,) = pod["volumes"], container["volumeMounts"]
+    (volume, _), (mount, _) = pod["volumes"], container["volumeMounts"]
     assert volume == {"name": mount["name"], "secret": {"secretName": "calico-etcd-secrets"}}
     assert mount["mountPath"] == "/calico-secrets"
 
     pod, container = pod_of(rendered("etcd.enabled=true,etcd.tlsSecret=,etcd.userSecret=user"))
-    assert "volumes" not in pod
+    assert pod["volumes"] == [{"name": "cache", "emptyDir": {}}]
     credentials = {"ETCD_USERNAME": "user/username", "ETCD_PASSWORD": "user/password"}
     assert credentials.items() <= sources(container).items()
 

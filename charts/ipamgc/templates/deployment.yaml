@@ -6,9 +6,11 @@
 {{- $env = append $env (dict "name" "KUBERNETES_SERVICE_HOST" "value" .) }}
 {{- $env = append $env (dict "name" "KUBERNETES_SERVICE_PORT" "value" (include "ipamgc.apiServerPort" $)) }}
 {{- end }}
+{{- /* For the cache. With no sizeLimit, since the kubelet would evict the pod for passing it. */}}
+{{- $volumes = append $volumes (dict "name" "cache" "emptyDir" dict) }}
+{{- $mounts = append $mounts (dict "name" "cache" "mountPath" "/var/tmp") }}
 {{- $debugListen := include "ipamgc.debugListen" . }}
 {{- if hasPrefix "unix:/run/ipamgc/" $debugListen }}
-{{- /* The cluster autoscaler keeps a node for the sake of an emptyDir on disk. */}}
 {{- $volumes = append $volumes (dict "name" "debug-socket" "emptyDir" (dict "medium" "Memory" "sizeLimit" "1Mi")) }}
 {{- $mounts = append $mounts (dict "name" "debug-socket" "mountPath" "/run/ipamgc") }}
 {{- end }}
@@ -47,10 +49,10 @@ spec:
     metadata:
       labels:
         {{- include "ipamgc.labels" (list . .Values.podLabels) | nindent 8 }}
-      {{- with .Values.podAnnotations }}
+      {{- /* Otherwise the cluster autoscaler keeps a node for the sake of an emptyDir on disk. */}}
+      {{- $evictable := dict "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes" "cache" }}
       annotations:
-        {{- toYaml . | nindent 8 }}
-      {{- end }}
+        {{- merge (deepCopy (.Values.podAnnotations | default dict)) $evictable | toYaml | nindent 8 }}
     spec:
       serviceAccountName: {{ include "ipamgc.serviceAccountName" . | quote }}
       terminationGracePeriodSeconds: 15
