@@ -129,10 +129,16 @@ def shell(lab, tmp_path):
     return lambda line: subprocess.run(line, shell=True, cwd=tmp_path, env=env, check=True)
 
 
-def test_what_kubectl_saves(cluster, shell, invoke, tmp_path):
+@pytest.mark.long
+def test_what_kubectl_saves(lab, cluster, shell, invoke, tmp_path):
     def check(*names):
         return invoke("check", "-o", "json", *(f"--from={tmp_path / name}" for name in names))
 
+    # kubectl takes over a second for each namespace, and earlier tests leave theirs.
+    needed = {"default", *(pod["metadata"]["namespace"] for pod in cluster.of_kind("Pod"))}
+    for name in lab.api.names("Namespace") - needed:
+        if not name.startswith("kube-"):
+            lab.etcd.write([(f"/registry/namespaces/{name}", None)])
     shell(dump_command(kubernetes.V1).replace("get ", "get endpoints,") + " 2>&1")
     assert leaked(check("dump.json")) == {LEAK, "10.0.0.3"}
 

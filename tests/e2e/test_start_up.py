@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 
 import pytest
 
@@ -168,19 +169,13 @@ def test_it_works_installed_outside_the_checkout(lab, start, tmp_path, source):
         target = f"git+file://{copy}"
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
     python = tmp_path / "venv/bin/python"
-    run(
-        sys.executable,
-        "-m",
-        "pip",
-        "--python",
-        python,
-        "install",
-        "-q",
-        "--no-compile",
-        "-c",
-        ROOT / "constraints.txt",
-        target,
-    )
+    install = [sys.executable, "-m", "pip", "--python", python, "install", "-q", "--no-compile"]
+    if source == "git":
+        # The wheel shows that the dependencies are complete, so these are borrowed.
+        install.append("--no-deps")
+        (packages,) = tmp_path.glob("venv/lib/*/site-packages")
+        (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    run(*install, "-c", ROOT / "constraints.txt", target)
     shutil.rmtree(copy)
 
     names = [

@@ -83,7 +83,7 @@ class Lab:
             flags = f"""--listen-client-urls={self.etcd.url} --advertise-client-urls={self.etcd.url}
                 --listen-peer-urls={self._peer} --initial-advertise-peer-urls={self._peer}
                 --initial-cluster=default={self._peer} --quota-backend-bytes={8 << 30}
-                --unsafe-no-fsync --heartbeat-interval=20 --election-timeout=100"""
+                --unsafe-no-fsync --heartbeat-interval=100 --election-timeout=500"""
             command = [self._etcd_program, f"--data-dir={folder / 'etcd'}", *flags.split()]
             self._etcd = spawn(command, folder / "etcd.log")
         flags = f"""--etcd-servers={self.etcd.url} --bind-address=127.0.0.1

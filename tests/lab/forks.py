@@ -1,6 +1,6 @@
-"""Runs `python -m MODULE` as a fork of a process that has the controller imported.
+"""Runs `python -m MODULE` as a fork of a process that has ipamgc imported.
 
-It is a real process, which signals reach. It skips the second of CPU that the imports take.
+It is a real process, which signals reach. It skips the CPU that the imports take.
 """
 
 import multiprocessing
@@ -19,6 +19,8 @@ _context.set_forkserver_preload(
     [
         "tests.lab.altered",
         "ipamgc.operator.main",
+        "ipamgc.cli.write",
+        "ipamgc.cli.explain",
         "ipamgc.datastore.etcd.store",
         "kubernetes_asyncio.client.api_client",
         "lark",
@@ -27,14 +29,14 @@ _context.set_forkserver_preload(
 )
 
 
-def _run(module, arguments, log, env, cwd):
+def _run(module, arguments, logs, env, cwd):
     os.setsid()
     os.chdir(cwd)
     os.environ.clear()
     # The system's CAs are slow to read, and no server of a test needs them.
     os.environ.update(env, SSL_CERT_FILE=os.devnull)
-    with open(log, "ab") as output:
-        for descriptor in (1, 2):
+    for descriptor, log in enumerate(logs, 1):
+        with open(log, "ab") as output:
             os.dup2(output.fileno(), descriptor)
     sys.argv = [module, *arguments]
     # runpy warns of a module that is imported already.
@@ -46,13 +48,15 @@ def _run(module, arguments, log, env, cwd):
 class Fork:
     """As much of Popen as the tests use."""
 
-    def __init__(self, command, log, *, env, cwd):
+    def __init__(self, command, log, *, env, cwd, error_log=None):
         assert command[:2] == [sys.executable, "-m"], command
         self.args = command
+        logs = log, error_log or log
         self._process = _context.Process(
-            target=_run, args=(command[2], command[3:], log, env, cwd), daemon=True
+            target=_run, args=(command[2], command[3:], logs, env, cwd), daemon=True
         )
-        log.touch()
+        for each in logs:
+            each.touch()
         self._process.start()
         self.pid = self._process.pid
         # The exit code can be read only once, and both a test and its proxy may wait for it.

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -41,13 +42,27 @@ def _etcd_beside(kubeconfig):
 
 
 def ipamgc(*arguments, env=None, program=IPAMGC, **options):
-    if "input" not in options:
-        options.setdefault("stdin", subprocess.DEVNULL)
+    """Unless it needs options of subprocess.run, or another program, it is forked."""
     command = [*program, *map(str, arguments)]
     if "--kubeconfig" in command[:-1]:
         env = _etcd_beside(command[command.index("--kubeconfig") + 1]) | (env or {})
+    if program == IPAMGC and not options:
+        return _forked(command, environment(**env or {}))
+    if "input" not in options:
+        options.setdefault("stdin", subprocess.DEVNULL)
     options = {"capture_output": True, "text": True, "timeout": 200, **options}
     return subprocess.run(command, env=environment(**env or {}), **options)
+
+
+def _forked(command, env):
+    with tempfile.TemporaryDirectory() as folder:
+        out, err = Path(folder, "out"), Path(folder, "err")
+        process = fork(command, out, error_log=err, env=env, cwd=os.getcwd())
+        try:
+            code = process.wait(200)
+        finally:
+            kill(process)
+        return subprocess.CompletedProcess(command, code, out.read_text(), err.read_text())
 
 
 def altered(*names):
