@@ -21,6 +21,7 @@ from ipamgc.telemetry.metrics import SyncMetrics
 from ipamgc.timing import monotonic
 from tests.simulation.loop import PROCESS
 from tests.simulation.store import Link, MemoryStore
+from tests.simulation.truth import Naming
 
 
 class Sent(NamedTuple):
@@ -57,6 +58,8 @@ class Process(Link):
         self.chance = self.weather.dice(name)
         self.frozen, self.parked, self.clock_error = False, [], 0.0
         self.store, self._pods_read = MemoryStore(episode.cluster, self), {}
+        # (UID, address) for each pod that its cache has held with that address.
+        self.seen_with_address = set()
         context = contextvars.copy_context()
         context.run(PROCESS.set, self)
         self.task = episode.truth.spawn(self.run(), context)
@@ -82,6 +85,11 @@ class Process(Link):
         if kind is ObjectKind.POD:
             self._pods_read[name] = monotonic()
         self.episode.meddle(self, kind, name)
+
+    def was_shown(self, kind, item):
+        if kind is ObjectKind.POD:
+            named = Naming.of(item)
+            self.seen_with_address |= {(item.uid, named.reported), (item.uid, named.without_ipam)}
 
     def may_lead(self):
         return True

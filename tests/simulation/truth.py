@@ -25,8 +25,9 @@ FENCES = ("node.kubernetes.io/out-of-service", "node.cloudprovider.kubernetes.io
 # The limits of the promise.
 DECLARED_DEAD = "its node was declared dead"
 TAKEN_UNSEEN = "a pod made after the last look took it without IPAM"
-# In these two, no object in the cluster ties the address to the container or to its node.
-FORCED_UNBOOKED = "it was not booked to it, and the one Pod that named it was forced"
+# In these three, no object in the cluster ties the address to the container or to its node.
+FORCED_UNSEEN = "it was not booked to it, and its Pod went before this process had seen it"
+BOOKED_AGAIN = "its Pod had gone when Calico booked the address to another"
 BOOKING_LOST = "its booking was lost, and its Pod did not name it"
 
 
@@ -93,7 +94,7 @@ class Truth:
         self.held = set()
         self.configs = []
         self.by_handle, self._claimed_since, self._tasks = {}, {}, set()
-        self._bookings, self._sandbox_of = {}, {}
+        self._bookings, self._booked_at, self._sandbox_of = {}, {}, {}
         # By address, the pods that ask for it without IPAM, and since when.
         self._asking = defaultdict(dict)
         self._node_changes = defaultdict(list)
@@ -180,6 +181,7 @@ class Truth:
         for ip in before.keys() | after.keys():
             if before.get(ip) is not (now := after.get(ip)):
                 self.tell(now or "free", ip)
+                self._booked_at.update({ip: monotonic()} if now else {})
 
     def check_write(self, process, sent, kind, old, new):
         """`sent` is what the process had been shown when the write left it."""
@@ -273,7 +275,11 @@ class Truth:
             elsewhere = booking["secondary"]["node"] != sandbox.machine.name
             # With no watch, a pod can come and go between two looks.
             missed = sandbox.without_ipam and not process.watches_pods
-            return FORCED_UNBOOKED if elsewhere or missed else ""
+            if not (elsewhere or missed):
+                return ""
+            if (sandbox.uid, sandbox.ip) not in process.seen_with_address:
+                return FORCED_UNSEEN
+            return BOOKED_AGAIN if self._booked_at[sandbox.ip] > sandbox.orphaned else ""
         claimed = self._claimed_since.get((sandbox.ip, sandbox.key), math.inf)
         if claimed < _last_look(sent, sandbox.key, booking):
             return ""
