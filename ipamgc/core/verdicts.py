@@ -247,6 +247,8 @@ class Judge(Lookups):
         """By the node's clock alone, on which a starting sandbox is booked later."""
         if not pod.sandbox_lost_at or pod.unreadable or pod.mirror or pod.node != allocation.node:
             return False
+        if pod.no_ipam:  # It will take the same address again, whether or not that is free.
+            return False
         booked = parse_allocation_time(allocation.timestamp)
         if not booked or (pod.sandbox_lost_at - LOST_AFTER_SECONDS) * NANOSECONDS <= booked:
             return False

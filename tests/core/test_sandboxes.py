@@ -98,6 +98,9 @@ DOUBTS = {
     "mirror": lambda world, pod: pod["metadata"]["annotations"].update(
         {"kubernetes.io/config.mirror": "x"}
     ),
+    "it takes it without IPAM": lambda world, pod: pod["metadata"]["annotations"].update(
+        {ANNOTATION + "ipAddrsNoIpam": f'["{IP}"]'}
+    ),
     "no timestamp": lambda world, pod: attributes(world).pop("timestamp"),
     "another node's clock": lambda world, pod: attributes(world).update(node="n2"),
     "booked to another pod": lambda world, pod: attributes(world).update(pod="other"),
