@@ -15,7 +15,7 @@ from tests.lab.product import ipamgc
 from tests.support import LEAK, LIVE, leaky_world, settles
 
 PODS = [Pod(f"shop/p{n:05}", node="n" * 200, claims=(n,)) for n in range(5000)]
-WAITING = [pod for pod in long_requests(200).of_kind("Pod") if pod["metadata"]["name"] != "web"]
+WAITING = [pod for pod in long_requests(200).of_kind("Pod") if pod["status"]["phase"] == "Pending"]
 FAILED = "the cache's file has failed; starting again in memory"
 
 
@@ -64,7 +64,7 @@ def test_the_controller_goes_on_in_memory_when_its_disk_fills(lab, start):
     settles(lab, [LIVE, "10.0.0.2"])
     files_up_to(200_000, controller.process.pid)
     lab.etcd.plant(WAITING)
-    controller.wait_for("ipamgc_cached_objects", 202, resource="pods")
+    controller.wait_for("ipamgc_cached_objects", len(lab.api.list("Pod")), resource="pods")
     lab.api.delete("Pod", "shop/later")
     settles(lab, [LIVE])
     assert len(controller.logged(FAILED)) == 1
