@@ -246,7 +246,9 @@ class Truth:
                 self.fail(f"{process.name} freed {ip}, the tunnel of a Node that exists", ip)
         elif booked and booked.ip == ip:
             unseen = booked.abandoned - booked.began < UNSEEN_LIFE or booked.abandoned == math.inf
-            since = booked.began if unseen else booked.abandoned
+            # A Pod that never named the address gave it up when it went.
+            left = min(booked.abandoned, max(booked.orphaned, booked.began))
+            since = booked.began if unseen else left
             wait = min(
                 parse_duration(spec.leak_grace_period if exists else spec.deleted_node_grace_period)
                 for exists, _ in self._node_states(node, sent.at - OLDEST_KNOWLEDGE)
