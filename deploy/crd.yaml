@@ -324,6 +324,17 @@ spec:
                       type: string
                   type: object
                 type: array
+              usedElsewhere:
+                description: Nodes where a container may have an address that IPAM
+                  does not put there.
+                items:
+                  properties:
+                    ip:
+                      type: string
+                    node:
+                      type: string
+                  type: object
+                type: array
             type: object
         type: object
         x-kubernetes-validations:

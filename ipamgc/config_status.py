@@ -10,6 +10,7 @@ from ipamgc.core.words import counted
 
 RECENT_RELEASES = 50
 RECENT_REPAIRS = 50
+USED_ELSEWHERE = 500
 HEARTBEAT_SECONDS = 30
 # Three heartbeats, and half a minute for a takeover or for clocks that disagree.
 _SILENCE_SECONDS = 120
@@ -76,6 +77,11 @@ class DryRunOutcomes(StatusModel):
         )
 
 
+class Use(StatusModel):
+    ip: str = ""
+    node: str = ""
+
+
 class Status(StatusModel):
     observed_generation: int = 0
     mode: str = Field("", description="DryRun, Enforcing, or Stopped while a gate is shut.")
@@ -96,6 +102,9 @@ class Status(StatusModel):
     )
     recent_repairs: list[Repair] = Field(
         [], description=f"The last {RECENT_REPAIRS} repairs, newest first."
+    )
+    used_elsewhere: list[Use] = Field(
+        [], description="Nodes where a container may have an address that IPAM does not put there."
     )
 
 

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from ipamgc.cache.blocks import BlockTable
 from ipamgc.cache.pods import PodTable
-from ipamgc.core.addresses import LAST_ADDRESS, Address, Span, SpanSet, block_name
+from ipamgc.config_status import parse_status
+from ipamgc.core.addresses import LAST_ADDRESS, Address, Span, SpanSet, block_name, span_of_cidr
 from ipamgc.core.model import (
     NOT_IN_DUMP,
     Affinity,
@@ -28,7 +29,7 @@ from ipamgc.core.model import (
     namespace_of,
 )
 from ipamgc.core.pools import Pools, block_name_at, block_span_at, pool_of
-from ipamgc.core.view import Claims
+from ipamgc.core.view import Claims, why_unheard
 from ipamgc.tables import Listener, PlainTable, StoredTable, Table, unheard
 
 
@@ -59,8 +60,8 @@ class Cache:
         # What is not watched either, and is put here by whoever reads it.
         self.silent_nodes: dict[str, str] = {}
         self.installation = Installation()
-        # Nodes where a pod, now gone, had an address that is allocated to another node.
         self.used_elsewhere: dict[Address, tuple[str, ...]] = {}
+        self._recalled: object = None
         # Why Calico's IPAM does not serve this cluster's pods, as of the last survey.
         self.other_ipam = ""
 
@@ -87,6 +88,25 @@ class Cache:
     @property
     def info(self) -> ClusterInfo | None:
         return self.info_table.get("default")
+
+    def note_use(self, address: Address, node: str) -> None:
+        """A container may outlive its Pod. Then only this says where, if no allocation does."""
+        if node not in (nodes := self.used_elsewhere.get(address, ())):
+            self.used_elsewhere[address] = (*nodes, node)
+
+    def keep_silent_uses(self, address: Address, *more: str) -> None:
+        """Calico may now give the address to anyone, but a node that is cut off does not know."""
+        for name in (*self.used_elsewhere.pop(address, ()), *more):
+            if (node := self.node(name)) and why_unheard(self, node):
+                self.note_use(address, name)
+
+    def recall(self, config: dict[str, Any] | None) -> None:
+        """The uses in the IPAMGCConfig's status. Each read counts once, so that they can end."""
+        if config and config is not self._recalled:
+            self._recalled = config
+            for use in parse_status(config.get("status")).used_elsewhere:
+                if span := span_of_cidr(use.ip):
+                    self.note_use(span.first, use.node)
 
     def pod(self, name: str) -> Pod | None:
         pod = self.pod_table.get(name)
@@ -166,6 +186,10 @@ class Cache:
         """None if they cannot be seen. Every cluster has some, so that includes seeing none."""
         seen = self.namespace_table.count and ObjectKind.NAMESPACE not in self.unseen
         return filter(None, map(self.namespace, self.namespace_table.names())) if seen else None
+
+    def empty_namespaces(self) -> Iterator[str]:
+        for names in self.namespace_table.name_batches():
+            yield from self.pod_table.without_pods(names)
 
     def absent_namespaces(self, names: Collection[str]) -> list[str]:
         return self.namespace_table.absent(sorted(names)) if names and self.namespaces() else []

@@ -124,12 +124,12 @@ class Changes:
             self._observer.pod_changed(new, blocks)
 
     def _note_former_user(self, old: Pod, new: Pod | None) -> None:
-        """Its container may run on, and no object says where, unless the allocation does."""
         had = {*old.reported, *old.claims[: 2 * old.no_ipam]}
         for address in had.difference(new.claims if new and new.node == old.node else ()):
-            if any(b.allocation.node != old.node for b in Lookups(self.cache).bookings_at(address)):
-                nodes = self.cache.used_elsewhere.get(address, ())
-                self.cache.used_elsewhere[address] = tuple(sorted({*nodes, old.node}))
+            if not (booked := Lookups(self.cache).bookings_at(address)):
+                self.cache.keep_silent_uses(address, old.node)
+            elif any(booking.allocation.node != old.node for booking in booked):
+                self.cache.note_use(address, old.node)
 
     def _node(self, name: str, old: Node | None, new: Node | None) -> None:
         self._dirty.nodes.add(name)
@@ -146,6 +146,9 @@ class Changes:
         changed = {*(old.allocations if old else ())} ^ {*(new.allocations if new else ())}
         if self.newer_than_pods is not None and (span := versions[0].span):
             self.newer_than_pods.update(span.first + a.ordinal for a in changed)
+        if old and (span := old.span):
+            for ended in changed.intersection(old.allocations):
+                self.cache.keep_silent_uses(span.first + ended.ordinal, ended.node)
         dirty = self._dirty
         dirty.blocks.add(versions[0].name)
         dirty.nodes.update(a.node for a in changed)

@@ -139,5 +139,10 @@ class PodTable(StoredTable[Pod]):
             found[node].add(name)
         return found
 
+    def without_pods(self, namespaces: Sequence[str]) -> list[str]:
+        pods = "SELECT 1 FROM records WHERE name BETWEEN value || '/' AND value || '/~'"
+        query = f"SELECT value FROM json_each(?) WHERE NOT EXISTS ({pods})"
+        return self._column(query, json.encode(namespaces).decode())
+
     def count_by_namespace(self) -> Counter[str]:
         return Counter(map(namespace_of, self.names()))

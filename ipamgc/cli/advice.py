@@ -93,7 +93,7 @@ class Advisor:
             return self._repairs.get(finding.key, Cure())
         # Many findings have one cause, and trying a command takes a while.
         node = finding.node if finding.reason == Reason.BLOCK_LIMIT else ""
-        cause = finding.kind, finding.detail, finding.heard_from, node
+        cause = finding.kind, finding.detail, finding.held_on, node
         if cause not in self._cures:
             self._cures[cause] = self._find_cure(finding)
         return self._cures[cause]
@@ -186,7 +186,7 @@ class Advisor:
         return cures
 
     def _fence(self, held: Finding) -> Cure:
-        grace, node = self._snapshot.symptoms.collector_grace, self._cache.node(held.heard_from)
+        grace, node = self._snapshot.symptoms.collector_grace, self._cache.node(held.held_on)
         text = ""
         if grace != 0:
             who = "Calico's own collector" if grace else "Calico's own collector, if it runs,"

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 
+from ipamgc.cache.cache import Cache
 from ipamgc.cache.changes import Dirty, Observer
 from ipamgc.cache.mirror import Following, Mirror
 from ipamgc.cli.plan import Plan, kept_by
@@ -18,7 +19,7 @@ from ipamgc.engine.queue import RetryQueue
 from ipamgc.engine.survey import Surveyor
 from ipamgc.errors import RequestError
 from ipamgc.kube.client import Body
-from ipamgc.timing import Progress, monotonic
+from ipamgc.timing import Progress, monotonic, retry
 
 _TRIES = 3
 # How long the lists and watches may keep failing.
@@ -42,6 +43,7 @@ class ManualRun:
     """It is the executor's authority too."""
 
     problem = ""
+    _cache: Cache
 
     def __init__(
         self,
@@ -65,7 +67,7 @@ class ManualRun:
         return self._plan.allows(finding) and self._heartbeats.has_heard(finding, self._began)
 
     async def reread(self) -> None:
-        body = await self._read_config()
+        self._cache.recall(body := await self._read_config())
         self.policy = replace(self.policy, scope=kept_by(body, self.policy.scope))
 
     def stop(self, why: str) -> None:
@@ -75,13 +77,13 @@ class ManualRun:
             self._queue.stopping = True
 
     async def run(self) -> None:
-        nodes = {f.heard_from: self._began for f in self._plan.due.values() if f.heard_from}
+        nodes = {n.name: self._began for f in self._plan.due.values() for n in f.nodes_to_hear}
         await self._heartbeats.listen(nodes)
         await asyncio.sleep(self._plan.grace)
         await self._heartbeats.settle(nodes)
         for following in (Following.WATCH, Following.RELIST):
             mirror = Mirror(self._store, Observer(), following)
-            mirror.cache.silent_nodes = self._silent
+            self._cache, mirror.cache.silent_nodes = mirror.cache, self._silent
             task = asyncio.create_task(mirror.run())
             try:
                 error = await _until_whole(mirror, task)
@@ -103,6 +105,7 @@ class ManualRun:
         surveyor = Surveyor(mirror.cache, self._store)
         executor = Executor(self._store, mirror, surveyor, self, self._journal)
         self._queue = queue = RetryQueue(executor, self._settle)
+        await retry(self.reread)
         await surveyor.survey(mirror.take_dirty())
         planned = {finding.address for finding in self._plan.due.values()}
         held = (e.finding for e in surveyor.ledger if e.finding.kind is Kind.HELD_ADDRESS)

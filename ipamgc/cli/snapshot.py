@@ -173,6 +173,7 @@ def _connected(target: Target, work: Callable[[Client, Progress], Awaitable[T]])
 
 async def snapshot_dump(dump: loader.Dump) -> Snapshot:
     surveyor = Surveyor(dump.cache)
+    dump.cache.recall(dump.config)
     dump.cache.installation = Installation(service_cidrs=tuple(sorted(dump.symptoms.service_cidrs)))
     await surveyor.survey(Dirty(everything=True))
     snapshot = Snapshot(surveyor, symptoms=dump.symptoms, config_body=dump.config)
@@ -197,11 +198,11 @@ async def _snapshot_cluster(
                 snapshot.symptoms.add(body)
         cidrs = store.installation.service_cidrs or tuple(sorted(snapshot.symptoms.service_cidrs))
         store.installation = store.installation._replace(service_cidrs=cidrs)
+        try:
+            snapshot.config_body = await read_config(client)
+        except RequestError as error:
+            snapshot.config_error = error
         await judge_store(snapshot, store, show, matters, to_write=to_write)
-    try:
-        snapshot.config_body = await read_config(client)
-    except RequestError as error:
-        snapshot.config_error = error
     return snapshot
 
 
@@ -238,6 +239,7 @@ async def judge_store(
 ) -> None:
     """Lists are taken at different moments, so the findings that matter are read again."""
     surveyor, cache = snapshot.surveyor, snapshot.cache
+    cache.recall(snapshot.config_body)
     await surveyor.survey(Dirty(everything=True))
     confirmed: set[tuple[Key, str, str | int]] = set()
     first_look = {entry.finding.key for entry in surveyor.ledger}
@@ -252,8 +254,8 @@ async def judge_store(
         if not suspects:
             break
         await _reread(store, cache, suspects, show)
-        nodes = {f.heard_from for f in suspects if f.kind is Kind.LEAKED_ADDRESS}
-        await _read_leases(snapshot, store, nodes - {""}, to_write=to_write)
+        nodes = {node.name for f in suspects if not f.held_on for node in f.nodes_to_hear}
+        await _read_leases(snapshot, store, nodes, to_write=to_write)
         confirmed.update((f.key, f.handle, f.version) for f in suspects)
         await surveyor.survey(Dirty(everything=True))
     findings = [entry.finding for entry in surveyor.ledger if not unconfirmed(entry.finding)]

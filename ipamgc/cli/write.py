@@ -47,7 +47,7 @@ def release(
     selection = _selection(options, read_suspects(reports) if reports else None)
 
     def matters(_: object, finding: Finding) -> bool:
-        return (finding.is_garbage or bool(finding.heard_from)) and selection.includes(finding)
+        return (finding.is_garbage or bool(finding.held_on)) and selection.includes(finding)
 
     snapshot = _snapshot(target, "release", matters)
     plan = ReleasePlan(snapshot, selection, grace=grace, ignore_breaker=ignore_breaker)
@@ -223,7 +223,7 @@ def _show_result(plan: Plan, result: Result) -> None:
             screen.say(f"Failed: {failure}", "red")
         screen.more(len(result.failures) - _SHOWN, "-o json lists them")
         if held:
-            nodes = named("node", sorted({f.heard_from for f in result.held}))
+            nodes = named("node", sorted({f.held_on for f in result.held}))
             holding = f"Holding {counted(len(held), 'address')} on {nodes}"
             screen.say(f"{holding}, not heard from: {result.held[0].detail}.", "yellow")
             screen.say(result.held[0].traits.advice)

@@ -66,8 +66,8 @@ def diagnose(
 
 def waiting_for_held(held: Sequence[Finding], refused: Sequence[Finding]) -> Counter[str]:
     """By the node that it is held on, the refused pods that a held address would serve."""
-    by_address = {finding.address: finding.heard_from for finding in held}
-    by_pool = {finding.pool: finding.heard_from for finding in held}
+    by_address = {finding.address: finding.held_on for finding in held}
+    by_pool = {finding.pool: finding.held_on for finding in held}
     nodes = Counter[str]()
     for finding in (finding for finding in refused if finding.pod):
         if finding.reason == Reason.ADDRESS_TAKEN and finding.address in by_address:
@@ -222,7 +222,7 @@ class _Facts:
     def the_rest(self) -> Diagnosis | None:
         holds = ""
         if held := self._of[Kind.HELD_ADDRESS]:
-            nodes = named("node", sorted({finding.heard_from for finding in held}))
+            nodes = named("node", sorted({finding.held_on for finding in held}))
             holds = f" Held: {counted(len(held), 'address')} on {nodes}, not heard from."
         if self._leaks:
             leaked = counted(len(self._leaks), "leaked address")

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from ipamgc.core.addresses import Address, format_address
 from ipamgc.core.catalogue import CATALOGUE, Kind, Traits, Wait
-from ipamgc.core.model import namespace_of
+from ipamgc.core.model import Node, namespace_of
 from ipamgc.core.times import format_rfc3339
 
 NO_POOL = "none"
@@ -35,9 +35,8 @@ class Finding(Struct, frozen=True, gc=False, kw_only=True):
     # With the handle, this tells one piece of garbage from a later one in the same place.
     version: str | int = ""
     node_gone: bool = False
-    # The node that must be heard from before this address is freed, and that Node's epoch.
-    heard_from: str = ""
-    node_epoch: int = 0
+    # Each must be heard from before this address is freed. Those that are silent come first.
+    nodes_to_hear: tuple[Node, ...] = ()
     released_at: int | None = None
     # Unix seconds, by the clock of the node that allocated the address.
     booked_at: int | None = None
@@ -63,12 +62,17 @@ class Finding(Struct, frozen=True, gc=False, kw_only=True):
     def namespace(self) -> str:
         return namespace_of(self.pod)
 
+    @property
+    def held_on(self) -> str:
+        return self.nodes_to_hear[0].name if self.kind is Kind.HELD_ADDRESS else ""
+
     def is_same_garbage(self, other: "Finding") -> bool:
-        """Not if its Node was made anew or changed its readiness in between."""
+        """Not if a node to hear from is new, was made anew or changed its readiness in between."""
         mine = self.key, self.pod, self.handle, self.version, self.released_at
         theirs = other.key, other.pod, other.handle, other.version, other.released_at
-        gone = self.node_gone or other.node_gone
-        return mine == theirs and (gone or self.node_epoch == other.node_epoch)
+        gone = self.node if self.node_gone or other.node_gone else ""
+        was, now = ({(n.name, n.epoch) for n in each.nodes_to_hear} for each in (self, other))
+        return mine == theirs and all(name == gone for name, _ in was ^ now)
 
     def as_json(self) -> dict[str, str]:
         fields = {

@@ -9,7 +9,7 @@ from ipamgc.core.findings import Finding
 from ipamgc.core.model import Block, Owner, Pool
 from ipamgc.core.pools import pool_of
 from ipamgc.core.verdicts import HELD, IN_USE, Judge, Outcome
-from ipamgc.core.view import Booking, View, bookings, knows_every_pool
+from ipamgc.core.view import Booking, View, bookings, knows_every_pool, why_unheard
 
 TOMBSTONE = "tombstone"
 _UNCONFIRMED = {"pendingDeletion": "left-marked", "pending": "left-pending"}
@@ -45,7 +45,10 @@ def address_garbage(
             judge.kept[verdict.reason] += 1
         if verdict.outcome is Outcome.KEEP and verdict != HELD:
             continue
-        node = None if verdict.outcome is Outcome.COOLDOWN else judge.sandbox_node(booking)
+        nodes = [] if verdict.outcome is Outcome.COOLDOWN else judge.sandbox_nodes(booking)
+        to_hear = tuple(sorted(nodes, key=lambda node: not why_unheard(judge.view, node)))
+        # A block's findings share what they can, to save memory.
+        same_nodes = found and found[0].nodes_to_hear == to_hear
         finding = Finding(
             kind=_KINDS[verdict.outcome],
             reason=verdict.reason,
@@ -56,11 +59,10 @@ def address_garbage(
             handle=allocation.handle,
             block=block.cidr,
             pool=found[0].pool if found else pool_name(judge.view, block.cidr),
-            detail=judge.why_unheard(node),
+            detail=why_unheard(judge.view, to_hear[0]) if to_hear else "",
             version=allocation.sequence,
             node_gone=bool(allocation.node) and judge.view.node(allocation.node) is None,
-            heard_from=node.name if node else "",
-            node_epoch=node.epoch if node else 0,
+            nodes_to_hear=found[0].nodes_to_hear if same_nodes else to_hear,
             released_at=allocation.released_at,
             booked_at=allocation.booked_at,
         )

@@ -1,5 +1,6 @@
 """Every current finding and its first sighting, grouped by what is judged together."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -36,9 +37,13 @@ class Entry(Struct, gc=False):
     dry_run_logged: bool = False
 
 
+def _address(entry: Entry) -> int:
+    return entry.finding.address or 0
+
+
 class Ledger:
     def __init__(self) -> None:
-        # Lists, since a key and a slot would add a sixth to each finding's memory.
+        # Sorted lists, since a key and a slot would add a sixth to each finding's memory.
         self.areas: dict[Area, list[Entry]] = {}
         self.node_gone_since: dict[str, float] = {}
         # Leaks that ended without a write of ours, until someone takes them.
@@ -67,13 +72,13 @@ class Ledger:
             if finding.node_gone:
                 self.node_gone_since.setdefault(finding.node, now)
         if entries:
-            self.areas[area] = [*entries.values()]
+            self.areas[area] = sorted(entries.values(), key=_address)
         self._ended(entry for key, entry in before.items() if entries.get(key) is not entry)
 
     def _at_place_of(self, finding: Finding) -> Entry | None:
-        entries, address = self.areas.get(Area.of(finding), ()), finding.address
-        near = (entry for entry in entries if entry.finding.address == address)
-        return next((entry for entry in near if entry.finding.key == finding.key), None)
+        entries, address = self.areas.get(Area.of(finding), []), finding.address or 0
+        start, end = (bisect_left(entries, at, key=_address) for at in (address, address + 1))
+        return next((e for e in entries[start:end] if e.finding.key == finding.key), None)
 
     def entry(self, finding: Finding) -> Entry | None:
         entry = self._at_place_of(finding)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ipamgc.core.addresses import Address
 from ipamgc.core.model import NOT_IN_DUMP, Allocation, Block, Node, Owner, Pod
 from ipamgc.core.times import NANOSECONDS, parse_allocation_time
-from ipamgc.core.view import Booking, Lookups, View, bookings
+from ipamgc.core.view import Booking, Lookups, View, bookings, why_unheard
 
 # A pod this much younger than an allocation is a namesake, even allowing for clock skew.
 NAMESAKE_SECONDS = 300
@@ -132,20 +132,15 @@ class Judge(Lookups):
             return verdict
         if self._handle_is_kept(booking):
             return keep("handle-in-use", 15)
-        return HELD if self.why_unheard(self.sandbox_node(booking)) else verdict
+        silent = any(why_unheard(self.view, node) for node in self.sandbox_nodes(booking))
+        return HELD if silent else verdict
 
-    def sandbox_node(self, booking: Booking) -> Node | None:
-        """A Node where a container may still have the address, unless it is declared dead."""
+    def sandbox_nodes(self, booking: Booking) -> list[Node]:
+        """Those where a container may still have the address, and that are not declared dead."""
         block, address, allocation = booking
         own = allocation.node or (block.host if allocation.owner is Owner.POD else "")
-        names = filter(None, (*self.view.index.used_elsewhere.get(address, ()), own))
-        return next((node for node in map(self.view.node, names) if node and not node.fenced), None)
-
-    def why_unheard(self, node: Node | None) -> str:
-        if node is None:
-            return ""
-        silent = self.view.index.silent_nodes
-        return "it is not Ready" if node.unreachable else silent.get(node.name, "")
+        names = filter(None, dict.fromkeys((own, *self.view.index.used_elsewhere.get(address, ()))))
+        return [node for node in map(self.view.node, names) if node and not node.fenced]
 
     def _handle_is_kept(self, booking: Booking) -> bool:
         """Whether any of its addresses is kept. This one, which is a leak, makes no difference."""

@@ -63,6 +63,7 @@ class Index(Protocol):
 
     # Why each Ready node whose Lease has been read to no avail counts as not heard from.
     silent_nodes: dict[str, str]
+    # Nodes where a container may have an address, though the allocation does not say so.
     used_elsewhere: dict[Address, tuple[str, ...]]
 
     @property
@@ -103,6 +104,10 @@ class Cluster(View, Index, Protocol):
 
 def claims_at(view: View, address: Address) -> list[Claim]:
     return view.claims(Span(address, address)).get(address, [])
+
+
+def why_unheard(view: View, node: Node) -> str:
+    return "it is not Ready" if node.unreachable else view.index.silent_nodes.get(node.name, "")
 
 
 def knows_every_pool(view: View) -> bool:

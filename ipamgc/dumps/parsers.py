@@ -59,9 +59,8 @@ class _Json:
 
     def _place(self, at: int) -> tuple[int, int]:
         lines = self._buffer.count("\n", 0, at)
-        return self._line + lines, at - self._buffer.rfind(
-            "\n", 0, at
-        ) if lines else self._column + at
+        column = at - self._buffer.rfind("\n", 0, at) if lines else self._column + at
+        return self._line + lines, column
 
     def _read_more(self) -> bool:
         self._line, self._column = self._place(self._at)

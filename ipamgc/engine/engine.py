@@ -76,7 +76,7 @@ class Engine:
         metrics: SyncMetrics,
         on_block_changed: Callable[[Block | None, Block | None], None] = lambda old, new: None,
     ) -> None:
-        self._journal, self._metrics = journal, metrics
+        self._settings, self._journal, self._metrics = settings, journal, metrics
         self.pod_source = settings.spec.pod_source
         self._trigger = Trigger(lambda: parse_duration(settings.spec.sync.min_interval))
         self._mirror = Mirror(
@@ -156,6 +156,7 @@ class Engine:
     async def _pass(self) -> float:
         """Returns when the next is wanted, if nothing changes."""
         self._pass_began = began = monotonic()
+        self.cache.recall(self._settings.resource)
         dirty = self._mirror.take_dirty()
         await self._surveyor.survey(dirty, self._mirror.unjudgeable)
         await self._count_ended_leaks()

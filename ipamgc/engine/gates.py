@@ -13,7 +13,7 @@ from ipamgc.core.model import ObjectKind
 from ipamgc.core.sources import workload_of
 from ipamgc.datastore.protocol import Datastore
 from ipamgc.errors import ApiError, ConflictError, GateShutError, RequestError
-from ipamgc.timing import for_each, monotonic
+from ipamgc.timing import collect_paced, for_each, monotonic
 
 # How old the proof that the cache is current may be when fresh reads begin.
 CURRENT_SECONDS = 10
@@ -23,6 +23,7 @@ READING_SECONDS = 60
 FRESH_SECONDS = 10
 # With more missing pods than this, one of each workload stands for the others.
 _PODS_READ_SINGLY = 500
+_MADE_UP = "ipamgc-probe"
 
 
 class Authority(Protocol):
@@ -95,6 +96,9 @@ class Gates:
     async def _refuse_hidden_pods(self) -> None:
         """A proxy may filter lists by user. Then the hidden pods' addresses look leaked."""
         missing = {pod for pods in self._missing_pods.values() for pod in pods}
+        # Such a proxy refuses even a pod that does not exist, in a namespace that it hides.
+        empty = await collect_paced(self._mirror.cache.empty_namespaces())
+        missing.update(f"{namespace}/{_MADE_UP}" for namespace in (_MADE_UP, *empty))
         self._absent_pods &= missing
         unread = sorted(missing - self._absent_pods)
         if len(unread) > _PODS_READ_SINGLY:

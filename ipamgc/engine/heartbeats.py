@@ -47,8 +47,8 @@ class Heartbeats:
         self._nodes: dict[str, _Listener] = {}
 
     def has_heard(self, finding: Finding, since: float) -> bool:
-        listener = self._nodes.get(finding.heard_from)
-        return not finding.heard_from or bool(listener and listener.heard_after >= since)
+        listeners = (self._nodes.get(node.name) for node in finding.nodes_to_hear)
+        return all(listener and listener.heard_after >= since for listener in listeners)
 
     def looks_expired(self, node: str, wall: float) -> bool:
         """By two clocks that may disagree, so it is only a reason to read again."""

@@ -8,15 +8,16 @@ from typing import Protocol
 from ipamgc.cache.mirror import Mirror
 from ipamgc.config import Spec
 from ipamgc.core.addresses import block_name
-from ipamgc.core.catalogue import REPAIRABLE, Kind, Rule
+from ipamgc.core.catalogue import REPAIRABLE, Rule
 from ipamgc.core.disposition import Obstacle, WritePolicy
 from ipamgc.core.findings import Finding, Key
-from ipamgc.core.ledger import Area, Entry
+from ipamgc.core.ledger import Entry
 from ipamgc.core.repairs import REFUSALS, Repairer
 from ipamgc.core.verdicts import Judge
 from ipamgc.datastore.protocol import Datastore
 from ipamgc.engine.heartbeats import Heartbeats
 from ipamgc.engine.survey import Surveyor
+from ipamgc.kube.client import Body
 from ipamgc.telemetry.logs import log
 from ipamgc.timing import monotonic, paced, wall_clock
 
@@ -27,6 +28,10 @@ class Settings(Protocol):
     @property
     def spec(self) -> Spec:
         """The last valid configuration."""
+
+    @property
+    def resource(self) -> Body | None:
+        """The IPAMGCConfig as last read."""
 
     @property
     def problem(self) -> str:
@@ -44,7 +49,10 @@ class Schedule:
         self._heartbeats = Heartbeats(store, mirror.cache.silent_nodes, mirror.mark_node)
         self._refused: set[tuple[Key, str]] = set()
         self._spec, self._policy = settings.spec, settings.spec.policy
-        self.reread = settings.reread
+
+    async def reread(self) -> None:
+        await self._settings.reread()
+        self._mirror.cache.recall(self._settings.resource)
 
     @property
     def problem(self) -> str:
@@ -81,32 +89,21 @@ class Schedule:
         async for entry in paced(self._ledger):
             finding, fate = entry.finding, self._ledger.disposition(entry, self._policy, now)
             entry.dry_run_logged &= self._policy.dry_run or fate.is_only_logged
-            if finding.kind is Kind.HELD_ADDRESS and finding.heard_from in silent:
-                unheard[finding.heard_from] = math.inf
+            if finding.held_on in silent:
+                unheard[finding.held_on] = math.inf
             elif fate.ripe_at > now:
                 next_at = min(next_at, fate.ripe_at)
             elif self._mirror.knows_pods_at(max(fate.ripe_at, entry.since)):
                 ripe.append(entry)
-                if node := finding.heard_from:
-                    unheard[node] = max(unheard.get(node, entry.since), entry.since)
+                for node in finding.nodes_to_hear:
+                    unheard[node.name] = max(unheard.get(node.name, entry.since), entry.since)
             elif poller and (finding.node_gone or finding.is_repair) and not entry.dry_run_logged:
                 poller.hurry()
         self._set_breaker(ripe)
         next_at = min(next_at, await self._heartbeats.listen(unheard))
         heard = (entry for entry in ripe if self._heartbeats.has_heard(entry.finding, entry.since))
-        accepted = [
-            e for e in heard if not self._hears_next_node(e.finding) and not e.dry_run_logged
-        ]
+        accepted = [entry for entry in heard if not entry.dry_run_logged]
         return _without_what_repairs_need(await self._without_obstacles(accepted)), next_at
-
-    def _hears_next_node(self, heard: Finding) -> bool:
-        """An address that was used on several nodes waits for each in turn, its own last."""
-        used_elsewhere, address = self._mirror.cache.used_elsewhere, heard.address or 0
-        if heard.heard_from not in (nodes := used_elsewhere.get(address, ())):
-            return False
-        used_elsewhere[address] = tuple(node for node in nodes if node != heard.heard_from)
-        self._mirror.mark_area(Area.of(heard))
-        return True
 
     def _set_breaker(self, ripe: list[Entry]) -> None:
         was_open = self._policy.breaker.is_open

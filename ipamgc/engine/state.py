@@ -4,9 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, NamedTuple
 
 from ipamgc.config import Spec
+from ipamgc.config_status import USED_ELSEWHERE, Use
+from ipamgc.core.addresses import format_address
 from ipamgc.core.allocator import PoolUse
 from ipamgc.core.catalogue import Kind
 from ipamgc.core.diagnosis import waiting_for_held
@@ -44,6 +47,8 @@ class PassResult:
     first_leak_due: float = math.inf
     # Findings on which dry-run has logged its decision.
     decided: int = 0
+    # The newest, for the commands and the next leader.
+    used_elsewhere: list[Use] = field(default_factory=list)
 
     def add(self, f: Finding) -> None:
         pool = f.pool or ",".join(f.pools[:_POOLS_IN_A_LABEL]) or NO_POOL
@@ -73,6 +78,9 @@ async def sum_up(
         elif f.kind is Kind.HELD_ADDRESS:
             held.append(f)
     result.waiting_for_held = waiting_for_held(held, result.refused_pods)
+    noted = reversed(surveyor.cache.used_elsewhere.items())
+    uses = (Use(ip=format_address(ip), node=node) for ip, nodes in noted for node in nodes)
+    result.used_elsewhere = [*islice(uses, USED_ELSEWHERE)]
     return result
 
 

@@ -17,6 +17,7 @@ from ipamgc.core.ledger import Area, Ledger
 from ipamgc.core.model import Pod
 from ipamgc.core.scope import Scope
 from ipamgc.core.verdicts import Judge
+from ipamgc.core.view import Lookups
 from ipamgc.datastore.protocol import Datastore
 from ipamgc.engine.outlook import Outlook
 from ipamgc.errors import RequestError
@@ -83,8 +84,8 @@ class Surveyor:
         strays = self._store.stray_endpoints() if self._store else {}
         ledger.record(Area(), [*ahead, *stale_endpoints(cache, strays)], now)
         async for address in paced(list(cache.used_elsewhere) if dirty.everything else ()):
-            if not Judge(cache).bookings_at(address):
-                del cache.used_elsewhere[address]
+            if not Lookups(cache).bookings_at(address):
+                cache.keep_silent_uses(address)
         for node in list(ledger.node_gone_since):
             if cache.node(node) or not cache.blocks_with_node(node):
                 del ledger.node_gone_since[node]
@@ -129,6 +130,8 @@ class Surveyor:
         rules += [(Rule.ADDRESSES, name), (Rule.EMPTY_BLOCK, name), (Rule.FAULTS, name)]
         # The pools of a host-local cluster are full of addresses that Calico never booked.
         found = [] if self.cache.other_ipam else [f for rule in rules for f in find(judge, *rule)]
+        for mismatch in (finding for finding in found if finding.kind is Kind.NODE_MISMATCH):
+            self.cache.note_use(mismatch.address or 0, mismatch.node)
         self.ledger.record(Area(name), (f for f in found if f.address not in unjudgeable), now)
         if (block := judge.block(name)) and block.problem:
             judge.kept["invalid-block"] = len(block.allocations)

@@ -17,7 +17,7 @@ from ipamgc.engine.engine import Engine
 from ipamgc.engine.journal import Journal
 from ipamgc.engine.state import State
 from ipamgc.errors import ApiError, DiskError, RequestError, SetupError
-from ipamgc.kube.client import Client
+from ipamgc.kube.client import Body, Client
 from ipamgc.kube.lease import Lease
 from ipamgc.kube.target import Target
 from ipamgc.operator.events import ConfigEvents, PodEvents
@@ -156,6 +156,10 @@ class Controller:
     @property
     def spec(self) -> Spec:
         return self._config.spec
+
+    @property
+    def resource(self) -> Body | None:
+        return self._config.body
 
     @property
     def is_leader(self) -> bool:

@@ -217,6 +217,7 @@ class StatusWriter:
             dry_run_outcomes=self._outcomes(state, now),
             recent_releases=list(self._releases.newest),
             recent_repairs=list(self._repairs.newest),
+            used_elsewhere=self._written.used_elsewhere,
         )
         if result := state.result:
             status.counts = Counts(
@@ -227,6 +228,7 @@ class StatusWriter:
                 repaired=self._repairs.total or None,
             )
             status.findings = {kind.value: result.count(kind) for kind in WATCHED}
+            status.used_elsewhere = result.used_elsewhere
             status.last_pass = LastPass(
                 time=format_rfc3339(result.finished),
                 duration_seconds=round(result.seconds, 3),

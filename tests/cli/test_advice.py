@@ -76,7 +76,7 @@ async def test_every_cure_for_a_refusal_works_and_moves_no_running_pod_to_anothe
 
 async def test_no_pool_is_disabled_if_that_would_stop_a_pod():
     tried = 0
-    for seed in range(30):
+    for seed in range(80):
         snapshot = await looked_at(State(seed).world)
         for pool in (pool for pool in snapshot.cache.pools() if pool.span):
             steps = Retirement(snapshot, Advisor(snapshot), pool.span, pool).steps()
@@ -85,7 +85,7 @@ async def test_no_pool_is_disabled_if_that_would_stop_a_pod():
                 carry_out(command, world)
                 assert before.keys() <= pools_of_running_pods(world).keys(), (seed, pool.name)
                 tried += 1
-    assert tried > 5
+    assert tried > 20
 
 
 def test_a_missing_label_is_stated_and_no_command_is_given(check):

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.looptime
 
 
 class Running(Link):
-    problem, failing = "", False
+    problem, failing, resource = "", False, None
 
     def __init__(self, state, spec):
         self.cluster, self.writes, self.began = Cluster(), [], monotonic()

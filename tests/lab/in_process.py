@@ -17,7 +17,7 @@ from tests.lab.cluster import ETCD
 
 
 class InProcess:
-    problem = ""
+    problem, resource = "", None
 
     def __init__(self, lab, proxy, spec):
         self.spec, self._started = parse_spec(spec), Future()

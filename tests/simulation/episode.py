@@ -49,6 +49,7 @@ class Episode:
         self._pod_source = chance.choice(climate.pod_sources)
         self._replicas = chance.choice(climate.replicas)
         self.controllers, self.commands, self.numbers = {}, [], itertools.count(1)
+        self.status = {}
         self.configure()
 
     def configure(self, **fields):

@@ -30,6 +30,8 @@ class Sent(NamedTuple):
     polls: bool
     # When each pod was last read; under None, all of them.
     pods_read: dict
+    # The status that it had last read.
+    status: dict
 
 
 class LeaseServer:
@@ -59,7 +61,7 @@ class Process(Link):
         self.frozen, self.parked, self.clock_error = False, [], 0.0
         self.store, self._pods_read = MemoryStore(episode.cluster, self), {}
         # (UID, address) for each pod that its cache has held with that address.
-        self.seen_with_address = set()
+        self.seen_with_address, self._status = set(), {}
         context = contextvars.copy_context()
         context.run(PROCESS.set, self)
         self.task = episode.truth.spawn(self.run(), context)
@@ -95,7 +97,7 @@ class Process(Link):
         return True
 
     def sending(self):
-        return Sent(monotonic(), self.may_lead(), self.polls, dict(self._pods_read))
+        return Sent(monotonic(), self.may_lead(), self.polls, dict(self._pods_read), self._status)
 
     def written(self, sent, kind, old, new):
         self.episode.truth.check_write(self, sent, kind, old, new)
@@ -111,15 +113,16 @@ class Process(Link):
 
     async def read_config(self):
         await self.travel()
-        _, raw, _ = self.episode.truth.configs[-1]
+        (_, raw, _), status = self.episode.truth.configs[-1], self.episode.status
         await self.travel()
-        return {"spec": raw}
+        self._status = status
+        return {"spec": raw, "status": status}
 
 
 class Controller(Process):
     """The engine and the Lease, with as little as can stand in for the operator."""
 
-    engine = lease = None
+    engine = lease = resource = None
 
     @property
     def polls(self):
@@ -138,8 +141,8 @@ class Controller(Process):
 
     async def reread(self):
         async with self._reading:
-            raw = (await self.read_config())["spec"]
-            if raw is not self._raw:
+            self.resource = await self.read_config()
+            if (raw := self.resource["spec"]) is not self._raw:
                 self._raw, self.spec = raw, parse_spec(raw)
                 self._changed()
 
@@ -154,6 +157,21 @@ class Controller(Process):
                 if self.episode.truth.configs[-1][1] is not self._raw:
                     await self.reread()
 
+    async def _write_status(self):
+        """As the operator does: a new leader reads it first, and each write follows a change."""
+        taken_over = False
+        while True:
+            await asyncio.sleep(2)
+            with suppress(RequestError):
+                if self.lease.held and not taken_over:
+                    await self.reread()
+                taken_over, result = self.lease.held, self.engine._result
+                if taken_over and result:
+                    status = {"usedElsewhere": [*map(dict, result.used_elsewhere)]}
+                    if status != self.episode.status:
+                        await self.travel()
+                        self.episode.status = status
+
     async def get(self, resource, key, **options):
         await self.travel()
         return self.episode.leases.body
@@ -164,6 +182,7 @@ class Controller(Process):
 
     async def run(self):
         self._reading, (_, self._raw, self.spec) = asyncio.Lock(), self.episode.truth.configs[-1]
+        self.resource = {"spec": self._raw, "status": self.episode.status}
         self.lease = Lease(
             self, namespace="a", name="b", identity=self.name, seconds=15, on_change=self._changed
         )
@@ -172,6 +191,7 @@ class Controller(Process):
             async with asyncio.TaskGroup() as group:
                 for work in (self.engine.run(), self.lease.run(), self._follow_config()):
                     group.create_task(work)
+                group.create_task(self._write_status())
         finally:
             self.engine.cache.close()
 
@@ -206,6 +226,7 @@ class Command(Process):
         self._grace = chance.choice([0, 30, 30, 180])
         with suppress(RequestError, SetupError):
             snapshot = await load_store(self.store, _no_progress)
+            snapshot.config_body = await self.read_config()
             await judge_store(
                 snapshot,
                 self.store,
@@ -214,7 +235,6 @@ class Command(Process):
                 to_write=True,
             )
             snapshot.connection = Connection("", "", "")
-            snapshot.config_body = await self.read_config()
             if self.name.startswith("repair"):
                 trust = chance.random() < 0.5
                 plan = RepairPlan(snapshot, selection, network_name="", trust_status=trust)

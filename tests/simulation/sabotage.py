@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ipamgc.cache.cache import Cache
 from ipamgc.cache.fresh import FreshView
 from ipamgc.cache.mirror import Mirror
 from ipamgc.core import disposition, faults, repairs
@@ -57,7 +58,7 @@ def repair_evidence():
 
 
 def silent_nodes():
-    Judge.sandbox_node = lambda *_: None
+    Judge.sandbox_nodes = lambda *_: []
 
 
 def node_leases():
@@ -65,6 +66,10 @@ def node_leases():
     listen = Heartbeats.listen
     Heartbeats.listen = lambda self, wanted: listen(self, {})
     Heartbeats.has_heard, Heartbeats.settle = lambda *_: True, _nothing
+
+
+def noted_uses():
+    Cache.recall = lambda *_: None
 
 
 def second_witness():
@@ -112,6 +117,7 @@ GUARDS = {
     ),
     "silent-nodes": Guard(silent_nodes, _IN_USE, _climate(outages.partition)),
     "node-leases": Guard(node_leases, _IN_USE, _climate(outages.partition)),
+    "noted-uses": Guard(noted_uses, _IN_USE, _climate(troubles.squatter_behind_a_partition)),
     "second-witness": Guard(
         second_witness, _IN_USE, _climate(troubles.reboot_with_a_wrong_clock, tail=400)
     ),

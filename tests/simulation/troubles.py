@@ -119,9 +119,11 @@ async def restored_ipam(episode):
 
 async def restored_etcd(episode):
     snapshot = episode.cluster.snapshot([*IPAM, ObjectKind.POD])
+    status = episode.status
     leases = {machine: machine.lease() for machine in episode.machines.values()}
     await asyncio.sleep(episode.chance.uniform(10, 300))
-    episode.truth.tell("IPAM, the Pods and the Leases are set back")
+    episode.truth.tell("IPAM, the Pods, the Leases and the status are set back")
+    episode.status = status
     for machine, lease in leases.items():
         machine.restore_lease(lease)
     episode.cluster.restore(snapshot)
@@ -139,6 +141,14 @@ async def release_through_a_proxy(episode):
     for ip in addresses:
         episode.workload.squat(ip, f"{hidden}/app-{episode.chance.randrange(40)}")
     await episode.command("release", addresses=addresses, hidden_namespace=hidden)
+
+
+async def squatter_behind_a_partition(episode):
+    """Pods take leaked addresses without IPAM, and then a node is cut off."""
+    for _, ip, _ in episode.leaks()[-5:]:
+        episode.workload.squat(ip)
+    await asyncio.sleep(episode.chance.uniform(10, 30))
+    await outages.partition(episode)
 
 
 async def hurried_clean_up(episode):
@@ -181,6 +191,7 @@ WEIGHTS = {
     outages.kubelet_down: 0.5,
     outages.partition: 3,
     outages.partition_after_deletions: 1,
+    squatter_behind_a_partition: 0.3,
     outages.fenced_node: 1,
     outages.replaced_node: 2,
     wrong_release: 4,

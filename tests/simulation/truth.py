@@ -26,8 +26,8 @@ FENCES = ("node.kubernetes.io/out-of-service", "node.cloudprovider.kubernetes.io
 DECLARED_DEAD = "its node was declared dead"
 TAKEN_UNSEEN = "a pod made after the last look took it without IPAM"
 # In these three, no object in the cluster ties the address to the container or to its node.
-FORCED_UNSEEN = "it was not booked to it, and its Pod went before this process had seen it"
-BOOKED_AGAIN = "its Pod had gone when Calico booked the address to another"
+FORCED_UNSEEN = "it bypassed IPAM, and its Pod came and went with no note of it"
+BOOKED_AGAIN = "its booking was lost, Calico booked the address to another, and its Pod has gone"
 BOOKING_LOST = "its booking was lost, and its Pod did not name it"
 
 
@@ -277,10 +277,11 @@ class Truth:
             elsewhere = booking["secondary"]["node"] != sandbox.machine.name
             # With no watch, a pod can come and go between two looks.
             missed = sandbox.without_ipam and not process.watches_pods
-            if not (elsewhere or missed):
+            noted = {"ip": sandbox.ip, "node": sandbox.machine.name}
+            if not (elsewhere or missed) or noted in sent.status.get("usedElsewhere", ()):
                 return ""
             if (sandbox.uid, sandbox.ip) not in process.seen_with_address:
-                return FORCED_UNSEEN
+                return FORCED_UNSEEN if sandbox.without_ipam else BOOKED_AGAIN
             return BOOKED_AGAIN if self._booked_at[sandbox.ip] > sandbox.orphaned else ""
         claimed = self._claimed_since.get((sandbox.ip, sandbox.key), math.inf)
         if claimed < _last_look(sent, sandbox.key, booking):

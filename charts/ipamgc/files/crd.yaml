@@ -329,6 +329,17 @@ spec:
                       type: string
                   type: object
                 type: array
+              usedElsewhere:
+                description: Nodes where a container may have an address that IPAM
+                  does not put there.
+                items:
+                  properties:
+                    ip:
+                      type: string
+                    node:
+                      type: string
+                  type: object
+                type: array
             type: object
         x-kubernetes-validations:
         - rule: self.metadata.name == 'default'

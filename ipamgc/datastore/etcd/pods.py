@@ -59,7 +59,8 @@ def own_endpoints(pod: Pod | None, endpoints: Iterable[Endpoint], hosts: Hosts) 
     """A missed DEL leaks the endpoint with the address, so an endpoint alone is no claim."""
     if pod is None or pod.finished or pod.host_network:
         return []
-    return [endpoint for endpoint in endpoints if endpoint.host in hosts.names_of(pod.node)]
+    names = hosts.names_of(pod.node)
+    return [endpoint for endpoint in endpoints if endpoint.host in names]
 
 
 def _addresses(endpoints: Iterable[Endpoint]) -> tuple[tuple[Address, ...], str]:
