@@ -8,9 +8,8 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from pydantic.alias_generators import to_camel
 
 from ipamgc.core.addresses import parse_cidr
-from ipamgc.core.disposition import NEVER, Breaker, WritePolicy
+from ipamgc.core.disposition import NEVER, Breaker, Scope, WritePolicy
 from ipamgc.core.repairs import RepairOptions
-from ipamgc.core.scope import Scope
 from ipamgc.core.times import DURATION_PATTERN, parse_duration
 
 GROUP = "ipamgc.io"

@@ -36,7 +36,9 @@ def default_logging():
 
 
 @pytest.fixture(scope="session")
-def control_plane():
+def control_plane(request):
+    marked = any(item.get_closest_marker("lab") for item in request.session.items)
+    assert marked, "a test that asks for the control plane by name needs the mark `lab`"
     with Lab() as lab:
         yield lab
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from ipamgc.cache.blocks import BlockTable
 from ipamgc.cache.pods import PodTable
 from ipamgc.config_status import parse_status
-from ipamgc.core.addresses import LAST_ADDRESS, Address, Span, SpanSet, block_name, span_of_cidr
+from ipamgc.core.addresses import LAST_ADDRESS, Address, Span, SpanSet, address_or_none, block_name
 from ipamgc.core.model import (
     NOT_IN_DUMP,
     Affinity,
@@ -28,7 +28,7 @@ from ipamgc.core.model import (
     Reservation,
     namespace_of,
 )
-from ipamgc.core.pools import Pools, block_name_at, block_span_at, pool_of
+from ipamgc.core.pools import Pools
 from ipamgc.core.view import Claims, why_unheard
 from ipamgc.tables import Listener, PlainTable, StoredTable, Table, unheard
 
@@ -105,8 +105,8 @@ class Cache:
         if config and config is not self._recalled:
             self._recalled = config
             for use in parse_status(config.get("status")).used_elsewhere:
-                if span := span_of_cidr(use.ip):
-                    self.note_use(span.first, use.node)
+                if address := address_or_none(use.ip):
+                    self.note_use(address, use.node)
 
     def pod(self, name: str) -> Pod | None:
         pod = self.pod_table.get(name)
@@ -187,10 +187,6 @@ class Cache:
         seen = self.namespace_table.count and ObjectKind.NAMESPACE not in self.unseen
         return filter(None, map(self.namespace, self.namespace_table.names())) if seen else None
 
-    def empty_namespaces(self) -> Iterator[str]:
-        for names in self.namespace_table.name_batches():
-            yield from self.pod_table.without_pods(names)
-
     def absent_namespaces(self, names: Collection[str]) -> list[str]:
         return self.namespace_table.absent(sorted(names)) if names and self.namespaces() else []
 
@@ -216,17 +212,13 @@ class Cache:
         return self.block_table.by_network.covering(Span(address, address))
 
 
-def missing_block_at(cache: Cache, address: Address) -> str:
-    return block_name_at(pool_of(cache.pools(), Span(address, address)), address)
-
-
 def missing_blocks(cache: Cache) -> Iterator[str]:
     """For a full scan: the name of each block that would hold a claimed address that none does."""
     blocks = SpanSet(cache.block_table.by_network.spans)
     pools = SpanSet(pool.span for pool in cache.pools() if pool.span)
     for address in [a for node in cache.node_table.records.values() for a in node.claims]:
         if pools.holds(address) and not blocks.holds(address):
-            yield missing_block_at(cache, address)
+            yield block_name(cache.pools().block_at(address).cidr)
     for gap in blocks.gaps(Span(0, LAST_ADDRESS)):
         inside = (Span(max(gap.first, s.first), min(gap.last, s.last)) for s in pools.within(gap))
         for first, last in (*inside, *pools.gaps(gap)):
@@ -234,6 +226,6 @@ def missing_blocks(cache: Cache) -> Iterator[str]:
                 first <= last
                 and (found := cache.pod_table.first_claimed(Span(first, last))) is not None
             ):
-                span = block_span_at(pool_of(cache.pools(), Span(found, found)), found)
+                span = cache.pools().block_at(found)
                 yield block_name(span.cidr)
                 first = span.last + 1

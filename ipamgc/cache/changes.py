@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ipamgc.cache.cache import Cache, missing_block_at
+from ipamgc.cache.cache import Cache
 from ipamgc.core.addresses import Address, Span, block_name
 from ipamgc.core.ledger import Area
 from ipamgc.core.model import Affinity, Block, Handle, Namespace, Node, Pod
@@ -115,7 +115,7 @@ class Changes:
         """The block that would be made for it, and those of any size that an affinity claims."""
         spans = (Span(address & ~mask, address | mask) for mask in _BLOCK_MASKS)
         claimed = filter(self.cache.affinities_of, (block_name(span.cidr) for span in spans))
-        return {missing_block_at(self.cache, address), *claimed}
+        return {block_name(self.cache.pools().block_at(address).cidr), *claimed}
 
     def _pod(self, name: str, old: Pod | None, new: Pod | None) -> None:
         blocks = {*self.cache.blocks_with_pod(name), *self._claimed_blocks(old, new)}

@@ -12,7 +12,6 @@ from typing import TypeVar
 from ipamgc.cache.cache import Cache
 from ipamgc.core.addresses import Span
 from ipamgc.core.model import Affinity, Block, Claim, Handle, Node, ObjectKind, Pod
-from ipamgc.core.pools import Pools
 from ipamgc.core.verdicts import Judge
 from ipamgc.core.view import Claims
 from ipamgc.datastore.protocol import Datastore, Stored
@@ -118,13 +117,6 @@ class FreshView:
         for address in filter(span.holds, self._claims):
             claims[address] = list(dict.fromkeys(claims.get(address, []) + self._claims[address]))
         return claims
-
-    def pools(self) -> Pools:
-        return self.index.pools()
-
-    def blocks_with_handle(self, name: str) -> list[str]:
-        # The rules add the blocks that the fresh handle names, and the CNI writes the handle first.
-        return self.index.blocks_with_handle(name)
 
     def blocks_with_pod(self, name: str) -> set[str]:
         return self._blocks[ObjectKind.POD, name].union(self.index.blocks_with_pod(name))

@@ -139,10 +139,9 @@ class PodTable(StoredTable[Pod]):
             found[node].add(name)
         return found
 
-    def without_pods(self, namespaces: Sequence[str]) -> list[str]:
-        pods = "SELECT 1 FROM records WHERE name BETWEEN value || '/' AND value || '/~'"
-        query = f"SELECT value FROM json_each(?) WHERE NOT EXISTS ({pods})"
-        return self._column(query, json.encode(namespaces).decode())
+    def has_any_in(self, namespace: str) -> bool:
+        query = "SELECT 1 FROM records WHERE name BETWEEN ?1 || '/' AND ?1 || '/~' LIMIT 1"
+        return bool(self._rows(query, namespace))
 
     def count_by_namespace(self) -> Counter[str]:
         return Counter(map(namespace_of, self.names()))

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 import click
 
 from ipamgc import footprint
-from ipamgc.core.addresses import Address, parse_address
+from ipamgc.core.addresses import Address, address_or_none
 from ipamgc.core.times import parse_duration
 from ipamgc.errors import SetupError
 from ipamgc.kube.target import Target
@@ -128,10 +128,9 @@ def parsed_by(parse: Callable[[str], Any]) -> Callable[[Any, Any, Any], Any]:
 
 
 def _address(text: str) -> Address:
-    try:
-        return parse_address(text.strip())
-    except ValueError:
-        raise ValueError(f"{text!r} is not an IP address") from None
+    if (address := address_or_none(text.strip())) is None:
+        raise ValueError(f"{text!r} is not an IP address")
+    return address
 
 
 def _name(text: str) -> str:

@@ -13,12 +13,10 @@ from ipamgc.cache.usability import datastore_problem
 from ipamgc.cli.snapshot import Snapshot
 from ipamgc.core.addresses import Address, Span
 from ipamgc.core.catalogue import Kind, Remedy
-from ipamgc.core.disposition import Breaker, Obstacle, WritePolicy, counts_for_breaker, disposition
+from ipamgc.core.disposition import Breaker, Obstacle, Scope, WritePolicy, disposition
 from ipamgc.core.faults import holders
 from ipamgc.core.findings import Finding, Key, report_order
-from ipamgc.core.pools import pool_of
 from ipamgc.core.repairs import REFUSALS, RepairOptions
-from ipamgc.core.scope import Scope
 from ipamgc.core.times import format_duration
 from ipamgc.core.verdicts import Outcome
 from ipamgc.core.view import claims_at
@@ -191,7 +189,7 @@ class ReleasePlan(Plan):
             emptied = finding.kind is Kind.EMPTY_BLOCK and finding.name in self.emptied
             return emptied and finding.node_gone and self.selection.includes(finding)
         # The breaker never weighed an accusation that is new since the plan.
-        unweighed = counts_for_breaker(finding) and not counts_for_breaker(shown)
+        unweighed = finding.counts_for_breaker and not shown.counts_for_breaker
         old_enough = self.policy.floor(finding) <= self.grace
         return super().allows(finding) and old_enough and not unweighed
 
@@ -253,7 +251,7 @@ class RepairPlan(Plan):
         if any(finding.address == address for finding in self.kept.findings):
             return Declined(address, "kept", "the IPAMGCConfig keeps it")
         for reason, holds in (
-            ("outside-pools", not pool_of(cache.pools(), Span(address, address))),
+            ("outside-pools", not cache.pools().around(Span(address, address))),
             ("invalid-block", any(b.problem for b in judge.blocks(cache.blocks_at(address)))),
             ("no-holder", not holders(cache, address, claims_at(cache, address), None)),
         ):

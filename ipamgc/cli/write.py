@@ -23,8 +23,8 @@ from ipamgc.cli.snapshot import Matters, Snapshot, take_snapshot
 from ipamgc.cli.terminal import Screen, print_json, progress
 from ipamgc.core.addresses import format_address
 from ipamgc.core.catalogue import Remedy
+from ipamgc.core.disposition import Scope
 from ipamgc.core.findings import Finding
-from ipamgc.core.scope import Scope
 from ipamgc.core.times import format_duration
 from ipamgc.core.words import counted, named
 from ipamgc.datastore.connect import open_datastore
@@ -33,7 +33,7 @@ from ipamgc.engine.journal import decision_id
 from ipamgc.errors import RequestError, SetupError
 from ipamgc.kube.client import Client, read_config
 from ipamgc.kube.resources import CONFIGS, EVENTS, Resource, event_about
-from ipamgc.kube.target import Target
+from ipamgc.kube.target import Connection, Target
 from ipamgc.telemetry import logs
 from ipamgc.telemetry.logs import log
 
@@ -99,7 +99,7 @@ def _offer(
     assert plan.connection
     result, code = Result(), FINDINGS if plan.falls_short else 0
     with redirect_stdout(sys.stderr if output == "json" else sys.stdout):
-        _show_plan(plan, held, sys.maxsize if show_all else _SHOWN)
+        _show_plan(plan, plan.connection, held, sys.maxsize if show_all else _SHOWN)
         if plan.due and not dry_run:
             if yes or _ask():
                 with _record_of_writes(plan.command):
@@ -107,7 +107,7 @@ def _offer(
                 _show_result(plan, result)
             code = FINDINGS if _not_done(plan, result) else code
     if output == "json":
-        print_json(_document(plan, result, dry_run=dry_run))
+        print_json(_document(plan, plan.connection, result, dry_run=dry_run))
     if result.interrupted:
         return INTERRUPTED
     return COULD_NOT if result.failures or result.stopped else code
@@ -118,11 +118,9 @@ def _tally(findings: Iterable[Finding]) -> str:
     return ", ".join(counted(number, kind) for kind, number in kinds.items())
 
 
-def _show_plan(plan: Plan, held: dict[Finding, Cure], most: int) -> None:
-    assert plan.connection
-    context, server = plan.connection.context or "(in-cluster)", plan.connection.server
+def _show_plan(plan: Plan, place: Connection, held: dict[Finding, Cure], most: int) -> None:
     with Screen() as screen:
-        screen.say(f"Context {context}, server {server}")
+        screen.say(f"Context {place.context or '(in-cluster)'}, server {place.server}")
         for address, reason, why, _ in plan.declined[:most]:
             screen.say(f"Refusing {format_address(address)}: {why} ({reason}).", "yellow")
         screen.more(len(plan.declined) - most)
@@ -236,15 +234,14 @@ def _show_result(plan: Plan, result: Result) -> None:
         complain(describe(result.denial, plan.command))
 
 
-def _document(plan: Plan, result: Result, *, dry_run: bool) -> dict[str, object]:
+def _document(plan: Plan, place: Connection, result: Result, *, dry_run: bool) -> dict[str, object]:
     def listed(findings: Iterable[Finding], **more: str) -> list[dict[str, str]]:
         return [{**finding.as_json(), "id": decision_id(finding), **more} for finding in findings]
 
-    assert plan.connection
     left = [f for left in plan.left for f in listed(left.findings, why=left.reason)]
     return {
-        "context": plan.connection.context,
-        "server": plan.connection.server,
+        "context": place.context,
+        "server": place.server,
         "dryRun": dry_run,
         "plan": listed(plan.due.values()),
         "refused": [

@@ -63,6 +63,13 @@ def parse_address(text: str) -> Address:
         return int(address.ipv4_mapped) if address.ipv4_mapped else IPV6 + int(address)
 
 
+def address_or_none(text: str) -> Address | None:
+    try:
+        return parse_address(text)
+    except ValueError:
+        return None
+
+
 def format_address(address: Address) -> str:
     if address >= IPV6:
         return str(ipaddress.IPv6Address(address - IPV6))

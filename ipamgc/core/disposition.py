@@ -4,15 +4,16 @@ Times are seconds on any one monotonic clock.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
+from ipamgc.core.addresses import LAST_ADDRESS, Span, span_of_cidr, span_of_name
 from ipamgc.core.catalogue import Kind, Wait
 from ipamgc.core.findings import Finding
+from ipamgc.core.model import namespace_of
 from ipamgc.core.repairs import RepairOptions
-from ipamgc.core.scope import Scope
 from ipamgc.core.verdicts import may_be_static_pod
 
 # A CNI ADD can be in flight for two minutes, and looks like garbage meanwhile.
@@ -22,6 +23,62 @@ VM_FLOOR = 300.0
 # Up to this many pods never open the breaker, so that a small cluster can be cleaned at all.
 TOLERATED_PODS = 20
 NEVER = math.inf
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scope:
+    """Where ipamgc may write. Empty `pools` or `namespaces` means all of them."""
+
+    pools: frozenset[str] = frozenset()
+    namespaces: frozenset[str] = frozenset()
+    kept_namespaces: frozenset[str] = frozenset()
+    kept_spans: tuple[Span, ...] = ()
+
+    def covers(self, finding: Finding) -> bool:
+        return not (self.why_kept(finding) or self.why_outside(finding))
+
+    def why_kept(self, finding: Finding) -> str:
+        """The field of the configuration that protects it, from the commands too, if one does."""
+        if self.kept_namespaces and not self.kept_namespaces.isdisjoint(_namespaces(finding)):
+            return "keep.namespaces"
+        if any(kept.overlaps(span) for kept in self.kept_spans for span in _spans(finding)):
+            return "keep.cidrs"
+        return ""
+
+    def why_outside(self, finding: Finding) -> str:
+        """The field of the configuration that leaves it out, if one does."""
+        if self.pools and not self.pools.issuperset(finding.pools or [finding.pool]):
+            return "pools"
+        # Blocks, handles, affinities and tunnels belong to no namespace, so a list rules them out.
+        if self.namespaces and not self.namespaces.issuperset(_namespaces(finding)):
+            return "namespaces"
+        return ""
+
+    def count_pods(self, by_namespace: Mapping[str, int], by_pool: Mapping[str, int]) -> int:
+        """About how many pods are in scope. A pool has at most one for each of its allocations."""
+        pods = sum(
+            count
+            for name, count in by_namespace.items()
+            if name not in self.kept_namespaces and (not self.namespaces or name in self.namespaces)
+        )
+        return min(pods, sum(by_pool.get(name, 0) for name in self.pools)) if self.pools else pods
+
+
+def _namespaces(finding: Finding) -> set[str]:
+    """Of all that a write would touch. The empty name stands for what is in no namespace."""
+    # A stopped VM's address names no pod, but its handle is <network>.vmi.<namespace>.<VM>.
+    of_vm = finding.handle.partition(".vmi.")[2].partition(".")[0]
+    pods = (pod for pod in (finding.pod or of_vm, finding.displaced) if pod is not None)
+    return {*map(namespace_of, pods)} | ({of_vm} - {""})
+
+
+def _spans(finding: Finding) -> list[Span]:
+    if finding.address is not None:
+        # Booking it would create its whole block.
+        whole = finding.reason == "no-block" and span_of_name(finding.name)
+        return [whole or Span(finding.address, finding.address)]
+    cidrs = finding.blocks or filter(None, [finding.block])
+    return [span_of_cidr(cidr) or Span(0, LAST_ADDRESS) for cidr in cidrs]
 
 
 class Breaker(NamedTuple):
@@ -73,13 +130,9 @@ class WritePolicy:
         self, ripe: Iterable[Finding], count_pods: Callable[[Scope], int]
     ) -> "WritePolicy":
         """This policy with its breaker set. Counting pods is slow, so it is done only if needed."""
-        accused = len({f.pod for f in ripe if counts_for_breaker(f) and self.scope.covers(f)})
+        accused = len({f.pod for f in ripe if f.counts_for_breaker and self.scope.covers(f)})
         pods = count_pods(self.scope) if accused > TOLERATED_PODS else 0
         return replace(self, breaker=self.breaker._replace(accused=accused, pods=pods))
-
-
-def counts_for_breaker(finding: Finding) -> bool:
-    return finding.traits.accuses_living_pod and not finding.node_gone
 
 
 class Obstacle(Enum):
@@ -133,7 +186,7 @@ def disposition(
         return Disposition(NEVER, Obstacle.TURNED_OFF)
     if outside := policy.scope.why_outside(finding):
         return Disposition(ripe_at, Obstacle.OUT_OF_SCOPE, outside)
-    if policy.breaker.is_open and counts_for_breaker(finding):
+    if policy.breaker.is_open and finding.counts_for_breaker:
         return Disposition(ripe_at, Obstacle.BREAKER)
     return Disposition(ripe_at, Obstacle.DRY_RUN if policy.dry_run else None)
 

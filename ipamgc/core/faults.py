@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
-from ipamgc.core.addresses import IPV6, Address, Span, format_address, span_of_name
+from ipamgc.core.addresses import IPV6, Address, Span, block_name, format_address, span_of_name
 from ipamgc.core.catalogue import Kind
 from ipamgc.core.findings import Finding
 from ipamgc.core.model import Allocation, Block, Claim, ObjectKind, Owner, Pod, Pool
-from ipamgc.core.pools import block_name_at, pool_of
+from ipamgc.core.pools import block_span_at
 from ipamgc.core.verdicts import Judge
 from ipamgc.core.view import View, bookings, claims_at, knows_every_pool
 from ipamgc.core.words import listed
@@ -19,15 +19,15 @@ def _fault(kind: Kind, reason: str, who: Claim, detail: str = "") -> Finding:
     return Finding(kind=kind, reason=reason, name="", pod=who.pod, node=who.node, detail=detail)
 
 
-def _placed(fault: Finding, name: str, address: Address | None, pool: Pool | None) -> Finding:
-    return replace(fault, name=name, address=address, pool=pool.name if pool else "")
+def _placed(fault: Finding, name: str, pool: Pool | None, **place: object) -> Finding:
+    return replace(fault, name=name, pool=pool.name if pool else "", **place)
 
 
 def block_faults(judge: Judge, block: Block) -> Iterator[Finding]:
     span, view = block.span, judge.view
-    pool = pool_of(view.pools(), span)
+    pool = view.index.pools().around(span)
     for fault in _misfits(view, block, pool):
-        yield replace(_placed(fault, block.name, None, pool), block=block.cidr)
+        yield _placed(fault, block.name, pool, block=block.cidr)
     if block.problem or span is None:
         return
     claims = judge.claims(block)
@@ -48,9 +48,9 @@ def block_faults(judge: Judge, block: Block) -> Iterator[Finding]:
         if allocation.owner is Owner.LOAD_BALANCER:
             faults += [(address, fault) for fault in _surplus(judge, address, allocation)]
     for address, fault in faults:
-        if at := booked.get(address):
-            fault = replace(fault, handle=at.handle, version=at.sequence, booked_at=at.booked_at)
-        yield replace(_placed(fault, block.name, address, pool), block=block.cidr)
+        at = booked.get(address)
+        held_by = at and {"handle": at.handle, "version": at.sequence, "booked_at": at.booked_at}
+        yield _placed(fault, block.name, pool, address=address, block=block.cidr, **held_by or {})
 
 
 def missing_block_faults(view: View, name: str) -> Iterator[Finding]:
@@ -58,9 +58,10 @@ def missing_block_faults(view: View, name: str) -> Iterator[Finding]:
     span = span_of_name(name)
     for address, claims in (view.claims(span) if span else {}).items():
         place = Span(address, address)
-        pool = pool_of(view.pools(), place)
+        pool = view.index.pools().around(place)
+        home = block_name(block_span_at(pool, address).cidr)
         # Blocks of another size, or a narrower pool, may take some of the span.
-        if block_name_at(pool, address) != name or {*view.index.blocks_overlapping(place)} - {name}:
+        if home != name or {*view.index.blocks_overlapping(place)} - {name}:
             continue
         # A pool that gives no addresses may only exempt another network from NAT.
         from_calico = any(_came_from_calico(view, claim, address) for claim in claims)
@@ -68,7 +69,7 @@ def missing_block_faults(view: View, name: str) -> Iterator[Finding]:
             faults = _claim_faults(view, address, claims, None, unbooked="no-block")
         else:
             faults = _outside_faults(view, address, claims, in_pool=pool is not None)
-        yield from (_placed(fault, name, address, pool) for fault in faults)
+        yield from (_placed(fault, name, pool, address=address) for fault in faults)
 
 
 def _came_from_calico(view: View, claim: Claim, address: Address) -> bool:
@@ -98,7 +99,7 @@ def _escaped_the_pools(view: View, pod: Pod) -> bool:
     if not (on_calico and pod.running and _uses_ipam(view, pod.claim)):
         return False
     places = [Span(address, address) for address in pod.reported]
-    inside = any(pool_of(view.pools(), p) or view.index.blocks_overlapping(p) for p in places)
+    inside = any(view.index.pools().around(p) or view.index.blocks_overlapping(p) for p in places)
     return not (inside or pod.no_ipam) and knows_every_pool(view)
 
 
@@ -112,11 +113,11 @@ def stale_endpoints(view: View, strays: Mapping[str, Iterable[Address]]) -> Iter
     """`strays` has the addresses of the WorkloadEndpoints whose pods are gone, by pod."""
     for name, addresses in strays.items():
         for address in addresses:
-            pool = pool_of(view.pools(), Span(address, address))
+            pool = view.index.pools().around(Span(address, address))
             for claim in holders(view, address, claims_at(view, address), None)[:1]:
                 detail = f"the WorkloadEndpoint of dead pod {name} names it too"
                 fault = _fault(Kind.STALE_ENDPOINT, "pod-gone", claim, detail)
-                yield _placed(fault, name, address, pool)
+                yield _placed(fault, name, pool, address=address)
 
 
 def holders(
@@ -244,7 +245,7 @@ def _misfits(view: View, block: Block, pool: Pool | None) -> Iterator[Finding]:
         return
     if pool is None:
         # A pool that was made narrower than its old block overlaps it without covering it.
-        pool = next((p for p in view.pools() if p.span and p.span.overlaps(span)), None)
+        pool = next((p for p in view.index.pools() if p.span and p.span.overlaps(span)), None)
         outside = sum(
             not (pool and pool.span and pool.span.holds(address))
             for _, address, allocation in bookings(block)

@@ -59,6 +59,10 @@ class Finding(Struct, frozen=True, gc=False, kw_only=True):
         return self.traits.wait not in (None, Wait.REPAIR)
 
     @property
+    def counts_for_breaker(self) -> bool:
+        return self.traits.accuses_living_pod and not self.node_gone
+
+    @property
     def namespace(self) -> str:
         return namespace_of(self.pod)
 

@@ -7,7 +7,6 @@ from ipamgc.core.addresses import Address, Span, block_name, span_of_cidr
 from ipamgc.core.catalogue import Kind
 from ipamgc.core.findings import Finding
 from ipamgc.core.model import Block, Owner, Pool
-from ipamgc.core.pools import pool_of
 from ipamgc.core.verdicts import HELD, IN_USE, Judge, Outcome
 from ipamgc.core.view import Booking, View, bookings, knows_every_pool, why_unheard
 
@@ -21,7 +20,7 @@ _KINDS = {
 
 
 def pool_name(view: View, cidr: str) -> str:
-    pool = pool_of(view.pools(), span_of_cidr(cidr))
+    pool = view.index.pools().around(span_of_cidr(cidr))
     return pool.name if pool else ""
 
 
@@ -73,7 +72,7 @@ def address_garbage(
 def empty_block(judge: Judge, block: Block) -> Finding | None:
     if block.problem or judge.claims(block):
         return None
-    pool = pool_of(judge.view.pools(), block.span)
+    pool = judge.view.index.pools().around(block.span)
     reason = _why_block_goes(judge, block, pool)
     if not reason or judge.is_foreign(block.host):
         return None

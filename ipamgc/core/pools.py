@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from ipamgc.core.addresses import Address, NetworkIndex, Span, block_name
+from ipamgc.core.addresses import Address, NetworkIndex, Span
 from ipamgc.core.model import Pool
 
 
@@ -20,13 +20,15 @@ class Pools(NetworkIndex[Pool]):
     def __len__(self) -> int:
         return len(self._pools)
 
+    def around(self, span: Span | None) -> Pool | None:
+        """The pool that covers the span. Of several, an enabled one."""
+        covering = self.covering(span) if span else []
+        if len(covering) == 1:
+            return covering[0]
+        return min(covering, key=lambda p: (p.retired, not p.allocatable, p.name), default=None)
 
-def pool_of(pools: Pools, span: Span | None) -> Pool | None:
-    """The pool that covers the span. Of several, an enabled one."""
-    covering = pools.covering(span) if span else []
-    if len(covering) == 1:
-        return covering[0]
-    return min(covering, key=lambda p: (p.retired, not p.allocatable, p.name), default=None)
+    def block_at(self, address: Address) -> Span:
+        return block_span_at(self.around(Span(address, address)), address)
 
 
 def block_length(pool: Pool) -> int:
@@ -39,7 +41,3 @@ def block_span_at(pool: Pool | None, address: Address) -> Span:
     step = (pool or Pool("")).addresses_per_block
     first = address - address % step
     return Span(first, first + step - 1)
-
-
-def block_name_at(pool: Pool | None, address: Address) -> str:
-    return block_name(block_span_at(pool, address).cidr)

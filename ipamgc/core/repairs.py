@@ -25,7 +25,7 @@ from ipamgc.core.model import (
     Pod,
     Pool,
 )
-from ipamgc.core.pools import block_span_at, pool_of
+from ipamgc.core.pools import block_span_at
 from ipamgc.core.verdicts import Judge, Outcome
 from ipamgc.core.view import Booking, Claims, bookings
 
@@ -108,7 +108,7 @@ class Repairer:
 
     def repair(self, finding: Finding) -> NewAllocation:
         address = finding.address or 0
-        pool = pool_of(self._view.pools(), Span(address, address))
+        pool = self._index.pools().around(Span(address, address))
         if pool is None:
             raise RefusedError("outside-pools")
         claims, booked = self._place(finding.name, block_span_at(pool, address))
@@ -119,8 +119,7 @@ class Repairer:
         require((name, node) == (finding.pod, finding.node), "no-holder")
         require(block or self._was_ipams(finding.name, pool, pod, address), "not-ipams")
         for involved in {node, block and block.host, booking and booking.allocation.node}:
-            known = self._view.node(involved) if involved else None
-            require(not (known and known.foreign), "foreign-node")
+            require(not self._judge.is_foreign(involved or ""), "foreign-node")
         if booking and booking.allocation.owner is Owner.COOLDOWN:
             booking = None
         if booking:
@@ -195,7 +194,7 @@ class Repairer:
 
     def _users(self, handle_id: str) -> list[Allocation]:
         judge, name = self._judge, self._handle_name(handle_id)
-        if not (self._index.handle(name) or self._view.blocks_with_handle(name)):
+        if not (self._index.handle(name) or self._index.blocks_with_handle(name)):
             return []  # So that bringing blocks back costs no read of each lost handle.
         handle = self._view.handle(name)
         require(not (handle and handle.unreadable), "unreadable")

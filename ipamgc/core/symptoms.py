@@ -212,8 +212,8 @@ def _cause(view: View, message: str) -> tuple[str, str]:
 
 
 def _named_pool(view: View, text: str) -> str:
-    span = span_of_cidr(text)
-    pool = next((p for p in view.pools() if p.name == text or (span and p.span == span)), None)
+    span, pools = span_of_cidr(text), view.index.pools()
+    pool = next((p for p in pools if p.name == text or (span and p.span == span)), None)
     if pool is None:
         return f"{text}, which is no pool"
     return f"pool {pool.name}, which {'is disabled' if pool.retired else 'Calico does not take'}"

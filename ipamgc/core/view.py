@@ -48,10 +48,6 @@ class View(Protocol):
     @property
     def index(self) -> "Index": ...
 
-    def pools(self) -> Pools: ...
-
-    def blocks_with_handle(self, name: str) -> Iterable[str]: ...
-
     def blocks_with_pod(self, name: str) -> Iterable[str]: ...
 
     def blocks_with_node(self, name: str) -> Iterable[str]:
@@ -74,6 +70,11 @@ class Index(Protocol):
     def info(self) -> ClusterInfo | None: ...
 
     def handle(self, name: str) -> Handle | None: ...
+
+    def pools(self) -> Pools: ...
+
+    def blocks_with_handle(self, name: str) -> Iterable[str]:
+        """The rules add those that the fresh handle names, which the CNI writes first."""
 
     def affinities_of(self, block: str) -> Sequence[Affinity]: ...
 
@@ -111,7 +112,8 @@ def why_unheard(view: View, node: Node) -> str:
 
 
 def knows_every_pool(view: View) -> bool:
-    return ObjectKind.POOL not in view.index.unseen and not any(p.unreadable for p in view.pools())
+    unreadable = any(pool.unreadable for pool in view.index.pools())
+    return ObjectKind.POOL not in view.index.unseen and not unreadable
 
 
 class Booking(NamedTuple):
@@ -180,7 +182,7 @@ class Lookups:
         """Blocks that use the handle, or that it names."""
         handle = self.view.handle(name)
         named = map(block_name, handle.blocks if handle else ())
-        return self.blocks({*self.view.blocks_with_handle(name), *named})
+        return self.blocks({*self.view.index.blocks_with_handle(name), *named})
 
     def handle_bookings(self, block: Block, name: str) -> list[Booking]:
         return self._contents_of(block).by_handle.get(name, [])

@@ -21,8 +21,6 @@ from ipamgc.core.verdicts import Judge
 from ipamgc.datastore.protocol import Stored
 from ipamgc.engine import collect
 from ipamgc.engine.writer import Action, Writer
-from ipamgc.errors import RequestError
-from ipamgc.telemetry.logs import log
 from ipamgc.timing import for_each, wall_clock
 
 # Up to this many addresses of a block are booked in Calico's own order, handles first.
@@ -128,8 +126,6 @@ class BookAddresses(Action):
             await collect.confirm(writer, self.store.affinity_name(owner, cidr), owner, cidr)
         else:
             await self._count_down_displaced(block, bookings, fresh, writer)
-        of_pods = [finding for finding, _ in whole if finding.pod]
-        await for_each(of_pods, lambda finding: _look_back(finding, writer))
 
     def _new_block(self, judge: Judge, span: Span, owner: str) -> edits.Spec:
         claimed = {address - span.first for address in judge.view.claims(span)}
@@ -161,12 +157,3 @@ def _attribute(repair: NewAllocation) -> edits.Spec:
     owner = repair.owner or {}
     secondary = {**owner, "timestamp": now} if "pod" in owner else owner
     return {"handle_id": repair.handle, "secondary": secondary}
-
-
-async def _look_back(finding: Finding, writer: Writer) -> None:
-    """A DEL between our reads and our write has missed the booking. It is then an ordinary leak."""
-    with suppress(RequestError):
-        pod = await writer.read(ObjectKind.POD, finding.pod)
-        if pod is None or pod.record.claim.stale or finding.address not in pod.record.claims:
-            event = "the pod ended during its repair; its address is now a leak"
-            log.info(event, **finding.as_json())

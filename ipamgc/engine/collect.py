@@ -207,20 +207,16 @@ async def unmark(writer: Writer, original: Stored, marked: Stored) -> None:
             await writer.update(marked, original.spec, decisive=False)
 
 
-async def claim(writer: Writer, name: str, node: str, cidr: str) -> None:
-    """Before a block is made. A confirmed affinity stays so, for its route is in use."""
-    await _bring_to("pending", writer, name, node, cidr)
-
-
 async def confirm(writer: Writer, name: str, node: str, cidr: str) -> None:
     """After the block is made. A sweep may have marked or deleted the affinity meanwhile."""
     for _ in range(_TRIES):
         with suppress(ConflictError):
-            await _bring_to("confirmed", writer, name, node, cidr)
+            await claim(writer, name, node, cidr, "confirmed")
             return
 
 
-async def _bring_to(state: str, writer: Writer, name: str, node: str, cidr: str) -> None:
+async def claim(writer: Writer, name: str, node: str, cidr: str, state: str = "pending") -> None:
+    """Before a block is made. A confirmed affinity stays so, for its route is in use."""
     affinity = await writer.read(ObjectKind.AFFINITY, name)
     if affinity and affinity.record.deleted:
         await writer.delete(affinity, decisive=False)

@@ -13,7 +13,7 @@ from ipamgc.core.model import ObjectKind
 from ipamgc.core.sources import workload_of
 from ipamgc.datastore.protocol import Datastore
 from ipamgc.errors import ApiError, ConflictError, GateShutError, RequestError
-from ipamgc.timing import collect_paced, for_each, monotonic
+from ipamgc.timing import for_each, monotonic, paced
 
 # How old the proof that the cache is current may be when fresh reads begin.
 CURRENT_SECONDS = 10
@@ -95,9 +95,10 @@ class Gates:
 
     async def _refuse_hidden_pods(self) -> None:
         """A proxy may filter lists by user. Then the hidden pods' addresses look leaked."""
-        missing = {pod for pods in self._missing_pods.values() for pod in pods}
+        missing = {pod for of_block in self._missing_pods.values() for pod in of_block}
         # Such a proxy refuses even a pod that does not exist, in a namespace that it hides.
-        empty = await collect_paced(self._mirror.cache.empty_namespaces())
+        pods, namespaces = self._mirror.cache.pod_table, self._mirror.cache.namespace_table
+        empty = [name async for name in paced(namespaces.names()) if not pods.has_any_in(name)]
         missing.update(f"{namespace}/{_MADE_UP}" for namespace in (_MADE_UP, *empty))
         self._absent_pods &= missing
         unread = sorted(missing - self._absent_pods)

@@ -59,19 +59,18 @@ class Heartbeats:
         for node in self._silent.keys() - wanted.keys():
             self._set_silent(node, "")
         nodes = self._nodes = {node: self._nodes.get(node) or _Listener() for node in wanted}
+        due = [node for node in self._unheard(wanted) if nodes[node].next_read_at <= monotonic()]
+        await for_each(due, self._read)
+        return min((nodes[node].next_read_at for node in self._unheard(wanted)), default=math.inf)
 
-        def unheard() -> list[str]:
-            return [node for node, since in wanted.items() if nodes[node].heard_after < since]
-
-        await for_each([n for n in unheard() if nodes[n].next_read_at <= monotonic()], self._read)
-        return min((nodes[node].next_read_at for node in unheard()), default=math.inf)
+    def _unheard(self, wanted: Mapping[str, float]) -> list[str]:
+        return [node for node, since in wanted.items() if self._nodes[node].heard_after < since]
 
     async def settle(self, wanted: Mapping[str, float]) -> None:
         """Listen until each is heard from, or silent."""
         while True:
             again_at = await self.listen(wanted)
-            unheard = {node for node, at in wanted.items() if self._nodes[node].heard_after < at}
-            if unheard <= self._silent.keys():
+            if all(node in self._silent for node in self._unheard(wanted)):
                 return
             await asyncio.sleep(again_at - monotonic())
 

@@ -116,7 +116,7 @@ class Journal:
             self.released[finding.pool or NO_POOL, finding.reason] += 1
             self.released_by_node[finding.pool, finding.node] += 1
         elif finding.kind in REPAIRABLE:
-            self.repaired[finding.kind.value, finding.pool or NO_POOL] += 1
+            self.repaired[finding.pool or NO_POOL, finding.kind.value] += 1
             self.undone.repaired(finding, former.get("lastWriter", ""))
         else:
             self.collected[finding.kind.value] += 1
@@ -157,12 +157,9 @@ class Journal:
 
     def forget_departed(self, pools: set[str], has_node: Callable[[str], bool]) -> None:
         """So that a series vanishes with its pool or node."""
-        for pool, reason in list(self.released):
-            if pool != NO_POOL and pool not in pools:
-                del self.released[pool, reason]
-        for kind, pool in list(self.repaired):
-            if pool != NO_POOL and pool not in pools:
-                del self.repaired[kind, pool]
+        for counts in (self.released, self.repaired):
+            for key in [key for key in counts if key[0] != NO_POOL and key[0] not in pools]:
+                del counts[key]
         for pool, node in list(self.released_by_node):
             if (pool and pool not in pools) or (node and not has_node(node)):
                 del self.released_by_node[pool, node]

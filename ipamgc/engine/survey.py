@@ -11,11 +11,11 @@ from ipamgc.cache.changes import Dirty
 from ipamgc.core.addresses import Address, block_name
 from ipamgc.core.allocator import PoolUse
 from ipamgc.core.catalogue import Kind, Rule
+from ipamgc.core.disposition import Scope
 from ipamgc.core.faults import stale_endpoints
 from ipamgc.core.judging import find, find_again
 from ipamgc.core.ledger import Area, Ledger
 from ipamgc.core.model import Pod
-from ipamgc.core.scope import Scope
 from ipamgc.core.verdicts import Judge
 from ipamgc.core.view import Lookups
 from ipamgc.datastore.protocol import Datastore

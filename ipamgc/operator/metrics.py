@@ -60,7 +60,7 @@ def _controller_rows(state: State) -> list[Row]:
     released.update(journal.released.items())
     kinds = sorted(REPAIRABLE)
     places = [*_zeros(state.result, kinds), *((NO_POOL, kind) for kind in kinds)]
-    repairs = {(kind, pool): journal.repaired[kind, pool] for pool, kind in places}
+    repairs = {(kind, pool): journal.repaired[pool, kind] for pool, kind in places}
     unknown = {field: len(names) for field, names in state.unknown_names.items()}
     interval, decisions = parse_duration(spec.sync.full_scan_interval), journal.dry_run_decisions
     return [

@@ -9,6 +9,7 @@ from ipamgc.core.catalogue import Kind
 from ipamgc.core.disposition import NEVER, Breaker, Obstacle, WritePolicy, disposition
 from ipamgc.core.findings import Finding
 from ipamgc.core.ledger import Area, Ledger
+from ipamgc.core.model import Node
 
 AREA = Area("b")
 SHORT = {"leakGracePeriod": "1s", "deletedNodeGracePeriod": "1s", "orphanGracePeriod": "1s"}
@@ -81,7 +82,7 @@ def test_how_long_garbage_waits(found, spec, seconds):
         ([], finding(), 1100),
         ([finding()], finding(version=2), 1100),
         ([finding()], finding(handle="other"), 1100),
-        ([finding()], finding(node_epoch=2), 1100),
+        ([finding()], finding(nodes_to_hear=(Node("n2"),)), 1100),
     ],
 )
 def test_a_break_or_a_new_handle_or_sequence_number_restarts_the_clock(between, then, seconds):
@@ -174,3 +175,17 @@ def test_the_breaker_needs_both_many_pods_and_a_large_share(accused, pods, chang
     policy = policy.weighing(found, lambda scope: pods)
     assert (disposition(found[0], policy).obstacle is Obstacle.BREAKER) == is_open
     assert disposition(finding(), policy).obstacle is None
+
+
+@pytest.mark.parametrize(
+    ("then", "same"),
+    [
+        ({"nodes_to_hear": (Node("n1", schedulable=False), Node("n2"))}, True),
+        ({"nodes_to_hear": (Node("n1", epoch=2), Node("n2"))}, False),
+        ({"nodes_to_hear": (Node("n2"),), "node_gone": True}, True),
+        ({"nodes_to_hear": (Node("n2", epoch=2),), "node_gone": True}, False),
+    ],
+)
+def test_each_node_to_hear_from_must_stay_as_it_was_unless_it_is_the_deleted_one(then, same):
+    first = finding(node="n1", nodes_to_hear=(Node("n1"), Node("n2")))
+    assert first.is_same_garbage(finding(node="n1", **then)) == same

@@ -2,8 +2,11 @@
 
 import pytest
 
+from ipamgc.cache.changes import Changes, Observer
+from ipamgc.core.addresses import parse_address
+from ipamgc.core.verdicts import Judge
 from tests.lab.world import World
-from tests.support import LEAK, findings, leaky_world, verdicts
+from tests.support import LEAK, cache_of, findings, leaky_world, verdicts
 
 HELD, GONE = ("keep", "node-unreachable", 17), ("leak", "pod-gone", 8)
 OUT_OF_SERVICE = "node.kubernetes.io/out-of-service"
@@ -44,6 +47,20 @@ def test_deleting_the_node_ends_the_hold():
     world = World()
     world.booked("shop/gone", LEAK, "n2")
     assert verdicts(world)[LEAK] == GONE
+
+
+@pytest.mark.parametrize(("ready", "verdict"), [(True, GONE), ("Unknown", HELD)])
+def test_a_hold_outlasts_the_allocation_that_another_collector_frees(ready, verdict):
+    world = World()
+    world.node("n2", ready=ready)
+    world.booked("shop/forced", LEAK, "n2")
+    changes = Changes(Observer())
+    cache_of(world, changes.cache)
+    changes.take()
+    for later in (World(), leaky_world()):
+        cache_of(later.of_kind("IPAMBlock"), changes.cache)
+    judge = Judge(changes.cache)
+    assert judge.verdict(*judge.bookings_at(parse_address(LEAK))).reason == verdict[1]
 
 
 @pytest.mark.parametrize("pods_live", [True, False])

@@ -60,7 +60,12 @@ class Subject:
         plant([self.state.pod("shop/unscheduled", None)])
 
 
-@pytest.fixture(params=[crds.DEFAULT, crds.NATIVE, ETCD, "memory"])
+IN_THE_LAB = [
+    pytest.param(each, marks=pytest.mark.lab) for each in (crds.DEFAULT, crds.NATIVE, ETCD)
+]
+
+
+@pytest.fixture(params=[*IN_THE_LAB, "memory"])
 def subject(request, monkeypatch):
     """To be entered in the test's own event loop."""
 

@@ -81,9 +81,8 @@ def test_one_write_frees_a_blocks_leaks_and_a_deadline_needs_no_trigger(lab, pro
     settles(lab, [LIVE])
     assert [call.verb for call in proxy.ipam_writes] == ["update", *["delete"] * 8]
     assert proxy.ipam_writes[0].at - proxy.seen(["list"], ["ipamblocks"])[0].at >= 3
-    assert {call.name for call in proxy.seen(["get"], ["pods"])} == {
-        f"gone-{n}" for n in range(1, 9)
-    }
+    pods_read = {call.name for call in proxy.seen(["get"], ["pods"])}
+    assert pods_read == {"ipamgc-probe", *(f"gone-{n}" for n in range(1, 9))}
 
 
 @on_both

@@ -8,6 +8,7 @@ from tests.lab import proxy as faults
 from tests.lab import world
 from tests.lab.cluster import DATASTORES
 from tests.lab.processes import eventually
+from tests.lab.product import ipamgc
 from tests.support import LEAK, LIVE, leaky_world, settles
 
 pytestmark = pytest.mark.parametrize("schema", DATASTORES)
@@ -50,6 +51,23 @@ def test_a_sign_of_hidden_pods_stops_every_write(lab, proxy, start, get):
     settles(lab, [LIVE, LEAK, HIDDEN])
     lab.condition("WritesFailing", "False")
     controller.wait_for("ipamgc_gates_open", 1)
+
+
+@pytest.mark.parametrize("proxy_has", ["a list of what it hides", "a list of what it shows"])
+def test_a_proxy_gives_itself_away_though_no_allocation_names_a_hidden_pod(lab, proxy, proxy_has):
+    state = leaky_world()
+    state.pod("bank/claimant", ips=[LEAK])
+    lab.plant(state)
+    hide_namespace(proxy, "bank")
+
+    def is_closed(call):
+        namespace = call.request.path.split("/")[4]
+        return namespace == "bank" if "hides" in proxy_has else namespace not in ("shop", "bank")
+
+    proxy.on("get", "pods", faults.answer(403), when=is_closed)
+    done = ipamgc("release", "--kubeconfig", proxy.kubeconfig, "--ip", LEAK, "--grace=0s", "--yes")
+    assert (done.returncode, proxy.ipam_writes) == (2, [])
+    assert "pods are hidden" in done.stderr
 
 
 def test_a_scheduled_pod_that_bypasses_ipam_protects_the_address_it_asks_for(lab, start):

@@ -8,9 +8,9 @@ from tests.lab import proxy as faults
 from tests.lab import world
 from tests.lab.cluster import DATASTORES
 from tests.lab.processes import eventually
-from tests.lab.product import QUICK
+from tests.lab.product import QUICK, ipamgc
 from tests.lab.world import World
-from tests.support import LIVE, RELEASED, leaky_world, settles
+from tests.support import LEAK, LIVE, RELEASED, leaky_world, settles
 
 HELD, WANTED = "ipamgc_held_addresses", "ipamgc_held_addresses_wanted"
 ADDRESS = "10.0.1.1"
@@ -180,3 +180,45 @@ def test_an_address_that_a_forced_pod_had_on_another_node_waits_for_that_node_to
     settles(lab, [LIVE, "10.0.0.7"])
     lab.leases.cut_off.clear()
     frees(lab, controller)
+
+
+@on_both
+def test_the_commands_and_the_next_controller_know_where_the_forced_pod_was(lab, start):
+    def noted():
+        return lab.status().get("usedElsewhere")
+
+    state = leaky_world()
+    state.node("n2", ready="Unknown")
+    state.pod("shop/forced", "n2", [LEAK])
+    lab.plant(state)
+    with start():
+        eventually(lambda: noted() == [{"ip": LEAK, "node": "n2"}], "the note")
+    lab.api.delete("Pod", "shop/forced")
+
+    done = ipamgc("release", "--kubeconfig", lab.kubeconfig, "--grace=0s", "--yes", "-o", "json")
+    left = [(finding["ip"], finding["why"]) for finding in json.loads(done.stdout)["left"]]
+    assert (done.returncode, left) == (1, [(LEAK, "node-unreachable")])
+    assert "taint node n2" in ipamgc("check", "--kubeconfig", lab.kubeconfig).stdout
+    controller = start()
+    controller.wait_for(HELD, 1)
+    controller.passes()
+    settles(lab, [LIVE, LEAK])
+    taint(lab)
+    settles(lab, [LIVE])
+    eventually(lambda: noted() == [], "the note to go")
+
+
+def test_a_note_that_comes_during_a_release_stops_it(lab, proxy):
+    state = leaky_world()
+    state.node("n2", ready="Unknown")
+    lab.plant(state)
+    lab.configure()
+
+    def note():
+        status = {"usedElsewhere": [{"ip": LEAK, "node": "n2"}]}
+        lab.api.patch("IPAMGCConfig", "default", {"status": status}, "status")
+
+    is_writing = lambda call: proxy.seen(["watch"], ["pods"])  # noqa: E731
+    rule = proxy.on("get", "ipamblocks", faults.before(note), times=1, when=is_writing)
+    done = ipamgc("release", "--kubeconfig", proxy.kubeconfig, "--grace=0s", "--yes")
+    assert (rule.hits, done.returncode, proxy.ipam_writes) == (1, 1, [])

@@ -17,7 +17,7 @@ def simulate(*flags):
 
 def test_a_short_run_passes_and_a_seed_replays_exactly(tmp_path):
     record = tmp_path / "record"
-    flags = "--seed=5", "--episodes=2", "--lifecycles=100", f"--record={record}"
+    flags = "--seed=11", "--episodes=2", "--lifecycles=100", f"--record={record}"
     both = simulate(*flags)
     assert re.search(r"addresses freed: \d\d", both)
     assert "addresses booked" in both

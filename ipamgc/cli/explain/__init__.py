@@ -2,7 +2,6 @@
 
 import functools
 from collections import Counter
-from contextlib import suppress
 
 from msgspec.structs import astuple
 
@@ -16,7 +15,7 @@ from ipamgc.cli.explain.subject import Referent, Subject
 from ipamgc.cli.snapshot import Snapshot, take_snapshot
 from ipamgc.cli.terminal import Screen, print_json
 from ipamgc.config_status import Release
-from ipamgc.core.addresses import format_address, parse_address
+from ipamgc.core.addresses import address_or_none, format_address
 from ipamgc.core.allocator import Prospect
 from ipamgc.core.catalogue import REPORTED, Kind
 from ipamgc.core.findings import Finding
@@ -101,9 +100,7 @@ class _Explainer:
         kind, name, span, _ = self._referent
         if kind in ("pod", "node", "pool"):
             return bool(getattr(write, kind) == name)
-        with suppress(ValueError):
-            return bool(span and span.holds(parse_address(write.ip)))
-        return False
+        return bool(span and (address := address_or_none(write.ip)) and span.holds(address))
 
     def _is_own_refusal(self, finding: Finding) -> bool:
         """The prospect says all that this does."""

@@ -14,7 +14,6 @@ from ipamgc.core.catalogue import Kind
 from ipamgc.core.disposition import Disposition, Obstacle, disposition
 from ipamgc.core.findings import Finding
 from ipamgc.core.model import Claim, Owner, Pool
-from ipamgc.core.pools import pool_of
 from ipamgc.core.repairs import REFUSALS
 from ipamgc.core.report import Json
 from ipamgc.core.times import format_duration, format_rfc3339
@@ -123,7 +122,7 @@ class AddressExplainer:
     def explain(self, address: Address, *, pod: str = "") -> AddressReport:
         """Of several allocations it tells of this pod's, or of one whose pod has the address."""
         cache, judge, span = self._cache, self._snapshot.judge, Span(address, address)
-        pool, blocks = pool_of(cache.pools(), span), judge.blocks(cache.blocks_at(address))
+        pool, blocks = cache.pools().around(span), judge.blocks(cache.blocks_at(address))
         claims = cache.claims(span).get(address, [])
         holders = {claim.pod for claim in claims}
         booked = sorted(

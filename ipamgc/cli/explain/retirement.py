@@ -13,9 +13,9 @@ from ipamgc.core.addresses import Address, Span, format_address
 from ipamgc.core.allocator import PoolUse
 from ipamgc.core.allocator.requests import NamedPools, ParsedRequest, parse_request
 from ipamgc.core.catalogue import Kind
+from ipamgc.core.disposition import Scope
 from ipamgc.core.model import Manager, ObjectKind, Owner, Pod, Pool, Request
 from ipamgc.core.report import Json
-from ipamgc.core.scope import Scope
 from ipamgc.core.view import bookings
 from ipamgc.core.words import counted, listed, named
 

@@ -1,10 +1,9 @@
 """What the user asked about."""
 
-from contextlib import suppress
 from typing import NamedTuple
 
 from ipamgc.cache.cache import Cache
-from ipamgc.core.addresses import Address, Span, format_address, parse_address, span_of_cidr
+from ipamgc.core.addresses import Span, address_or_none, format_address, span_of_cidr
 from ipamgc.core.findings import Finding
 from ipamgc.errors import SetupError
 
@@ -36,7 +35,7 @@ class Subject:
     def __init__(self, text: str) -> None:
         """Raise SetupError for text that could name nothing in any cluster."""
         self._text = text = text.strip()
-        self._address = _address(text)
+        self._address = address_or_none(text.removesuffix("/128" if ":" in text else "/32"))
         self._span = None if self._address is not None else _network(text)
         malformed = ":" in text or text.count("/") > 1 or not text.strip("0123456789./")
         if self._address is None and not self._span and (malformed or not all(text.split("/"))):
@@ -67,16 +66,10 @@ class Subject:
         return Referent("node", name)
 
 
-def _address(text: str) -> Address | None:
-    with suppress(ValueError):
-        return parse_address(text.removesuffix("/128" if ":" in text else "/32"))
-    return None
-
-
 def _network(text: str) -> Span | None:
     if (span := span_of_cidr(text)) is None:
         return None
     bare = text.partition("/")[0]
-    if parse_address(bare) != span.first:
+    if address_or_none(bare) != span.first:
         raise SetupError(f"{text!r} has host bits set: give the address {bare}, or {span.cidr}")
     return span

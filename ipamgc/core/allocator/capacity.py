@@ -8,7 +8,7 @@ from functools import cached_property
 from ipamgc.core.addresses import Address, Span, SpanSet, block_name, parse_cidr
 from ipamgc.core.allocator.eligibility import eligibility_of
 from ipamgc.core.model import Allocation, BlockUse, Owner, Pool
-from ipamgc.core.pools import block_length, block_span_at, pool_of
+from ipamgc.core.pools import block_length, block_span_at
 from ipamgc.core.view import Cluster
 
 # Calico takes another node's empty block only once that node has had it this long.
@@ -100,7 +100,7 @@ class Stock:
                 self.uses[pool.name] = self._unused(pool, pool.span)
             yield
         for block in self.cluster.block_uses():
-            home = pool_of(self.pools, block.span)
+            home = self.pools.around(block.span)
             use = self.uses[home.name] if home else self.uses.setdefault("", PoolUse(None))
             use.blocks_by_node[block.host] += 1
             if block.name in kept:

@@ -8,7 +8,6 @@ from functools import cached_property
 from ipamgc.core.allocator.capacity import Stock
 from ipamgc.core.allocator.requests import family_of
 from ipamgc.core.model import Allocation, Owner, Pod, namespace_of
-from ipamgc.core.pools import pool_of
 from ipamgc.core.view import Lookups
 
 # The plugin gives up after 90 seconds, and takes 30 more to undo its work.
@@ -69,7 +68,7 @@ class Evidence:
         if not (others := set(self._pools.for_pods[family]).difference(eligible)):
             return False
         for block in filter(None, map(self._cluster.block, self._cluster.blocks_with_node(node))):
-            if (pool := pool_of(self._stock.pools, block.span)) and pool.name in others:
+            if (pool := self._stock.pools.around(block.span)) and pool.name in others:
                 pods = (self._cluster.pod(a.pod) for a in block.allocations if a.node == node)
                 if any(pod and pod.names_pools for pod in pods):
                     return True

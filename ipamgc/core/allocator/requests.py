@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from ipamgc.core.addresses import IPV6, Address, parse_address
+from ipamgc.core.addresses import IPV6, Address, address_or_none
 from ipamgc.core.allocator.answers import Answer, Reason, refused, unknown
 from ipamgc.core.model import LONGEST_REQUEST, Features, Labels, Node, Request
 from ipamgc.core.words import shortened
@@ -111,11 +111,9 @@ def _strings(text: str, source: str) -> tuple[str, ...]:
 def _addresses(text: str, source: str) -> tuple[Address, ...]:
     by_family: dict[int, Address] = {}
     for entry in _strings(text, source):
-        try:
-            # Python takes a zone after %, and Go does not.
-            address = parse_address("" if "%" in entry else entry)
-        except ValueError:
-            raise _InvalidError(f"{source} has {shortened(entry)!r}, which is no address") from None
+        # Python takes a zone after %, and Go does not.
+        if "%" in entry or (address := address_or_none(entry)) is None:
+            raise _InvalidError(f"{source} has {shortened(entry)!r}, which is no address")
         if family_of(address) in by_family:
             raise _InvalidError(f"{source} has more than one IPv{family_of(address)} address")
         by_family[family_of(address)] = address

@@ -11,6 +11,7 @@ from ipamgc.core.addresses import parse_cidr, parse_go_network
 from ipamgc.core.model import Owner
 from ipamgc.core.times import parse_rfc3339
 from ipamgc.datastore.decoders.metadata import Condition
+from ipamgc.datastore.decoders.nodes import TUNNELS
 
 Spec = TypeVar("Spec")
 
@@ -178,9 +179,7 @@ def info(found: Object[InfoSpec]) -> model.ClusterInfo:
     )
 
 
-_TUNNEL_TYPES = frozenset(
-    f"{name}TunnelAddress" for name in ("ipip", "vxlan", "vxlanV6", "wireguard", "wireguardV6")
-)
+_TUNNEL_TYPES = frozenset(TUNNELS.values())
 _WINDOWS_HANDLE = "windows-reserved-ipam-handle"
 # Each place where `<network>.vmi.<namespace>.<name>` could divide. A hashed name starts with "_".
 _VM_HANDLE = re.compile(r"(?<=.)(?=\.vmi\.([a-z0-9][a-z0-9-]*)\.([a-z0-9][a-z0-9.-]*)\Z)")

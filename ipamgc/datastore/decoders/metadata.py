@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from ipamgc.core.addresses import Address, parse_address
+from ipamgc.core.addresses import Address, address_or_none
 from ipamgc.core.model import LONGEST_REQUEST, Request
 from ipamgc.core.times import parse_rfc3339
 
@@ -82,13 +82,8 @@ _decode_networks = msgspec.json.Decoder(list[_Network] | None).decode
 
 def _parse(words: set[str]) -> tuple[set[Address], list[str]]:
     """The addresses, and the words that are none."""
-    found, bad = set(), []
-    for word in words:
-        try:
-            found.add(parse_address(word))
-        except ValueError:
-            bad.append(word)
-    return found, bad
+    read = {word: address_or_none(word) for word in words}
+    return {a for a in read.values() if a is not None}, [w for w in words if read[w] is None]
 
 
 def _salvage(text: str) -> set[Address] | None:
@@ -100,14 +95,6 @@ def _salvage(text: str) -> set[Address] | None:
 def salvage_addresses(text: str) -> tuple[Address, ...]:
     """Whatever in unreadable text could be an address, or nothing if that is past the limit."""
     return tuple(sorted(_salvage(text) or ()))
-
-
-def plain_address(text: str) -> tuple[Address, ...]:
-    """The address, if the text is just one."""
-    try:
-        return (parse_address(text),)
-    except ValueError:
-        return ()
 
 
 def listed_addresses(texts: Iterable[str]) -> tuple[tuple[Address, ...], str]:

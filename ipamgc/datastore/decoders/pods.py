@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from msgspec import Struct, field
 
-from ipamgc.core.addresses import Address
+from ipamgc.core.addresses import Address, address_or_none
 from ipamgc.core.model import LONGEST_REQUEST, Manager, Pod
 from ipamgc.core.verdicts import LOST_AFTER_SECONDS
 from ipamgc.datastore.decoders.metadata import (
@@ -19,7 +19,6 @@ from ipamgc.datastore.decoders.metadata import (
     has,
     listed_addresses,
     network_addresses,
-    plain_address,
     read_request,
     required,
     salvage_addresses,
@@ -95,10 +94,7 @@ class PodObject(Struct, gc=False):
 _WRITE, _CONTAINER = message_like(_Write), message_like(_Container)
 _ADDRESSES = (f"{CALICO}podIP", f"{CALICO}podIPs")
 _SANDBOX = f"{CALICO}containerID"
-_POOLS = (f"{CALICO}ipv4pools", f"{CALICO}ipv6pools")
-_FAMILIES = f"{CALICO}ipFamilies"
-_FIXED = f"{CALICO}ipAddrs"
-_NO_IPAM = f"{CALICO}ipAddrsNoIpam"
+*_POOLS, _FAMILIES, _FIXED, _NO_IPAM = REQUESTS
 # Multus wrote the second spelling until 4.0.
 _NETWORK_STATUS = ("k8s.v1.cni.cncf.io/network-status", "k8s.v1.cni.cncf.io/networks-status")
 _MIRROR = "kubernetes.io/config.mirror"
@@ -181,8 +177,8 @@ def _addresses(
 ) -> tuple[_Addresses, _Addresses, _Addresses, str]:
     """All that is claimed, what the status reports, what Calico annotated, and any problem."""
     agreed = not multus and len(status) == 1 and calico == [f"{status[0]}/32"] * 2
-    if agreed and (only := plain_address(status[0])):
-        return only, only, only, ""  # Nearly every pod.
+    if agreed and (only := address_or_none(status[0])):
+        return (only,), (only,), (only,), ""  # Nearly every pod.
     reported, bad_status = listed_addresses(status)
     annotated, bad_calico = listed_addresses(calico)
     others, bad_multus = network_addresses(multus) if multus else ((), "")
