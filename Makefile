@@ -21,10 +21,10 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Every test that needs no control plane.
+# The tests that need no control plane, but for a few long ones.
 quick: lint
 	$(BIN)/python -m compileall -q ipamgc tests
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m 'not lab' $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m 'not lab and not long' $(ARGS)
 
 # The tests mostly wait, so there are more workers than cores. Each has its own control plane.
 test: lint

@@ -19,7 +19,7 @@ def pytest_collection_modifyitems(items):
 
     def place(item):
         if not item.get_closest_marker("lab"):
-            return (1,)
+            return 1, not item.get_closest_marker("long")
         chosen = getattr(item, "callspec", None)
         schema = chosen.params.get("schema", crds.DEFAULT) if chosen else crds.DEFAULT
         return 0, not item.get_closest_marker("long"), schema != crds.DEFAULT, str(schema)
@@ -39,7 +39,8 @@ def default_logging():
 def control_plane(request):
     marked = any(item.get_closest_marker("lab") for item in request.session.items)
     assert marked, "a test that asks for the control plane by name needs the mark `lab`"
-    with Lab() as lab:
+    # A busy machine has no use for Go's spare threads.
+    with Lab(env={"GOMAXPROCS": "1", "GOGC": "400"}) as lab:
         yield lab
 
 

@@ -84,7 +84,7 @@ class Finding(Struct, frozen=True, gc=False, kw_only=True):
             "reason": self.reason,
             "ip": "" if self.address is None else format_address(self.address),
             "pod": self.pod,
-            "node": self.node,
+            "node": self.held_on or self.node,
             "handle": self.handle,
             "block": self.block or ",".join(self.blocks),
             "pool": ",".join(self.pools) if self.blocks else self.pool,

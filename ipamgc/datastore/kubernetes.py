@@ -59,6 +59,7 @@ class CalicoApi:
 
 V1 = CalicoApi("crd.projectcalico.org", "v1", "IPAMConfig")
 V3 = CalicoApi("projectcalico.org", "v3", "IPAMConfiguration")
+_LONGEST_NAME = 253
 
 
 TWO_COPIES = (
@@ -139,9 +140,6 @@ async def _discover(client: Client) -> tuple[CalicoApi, str]:
             "apply the CRDs of your Calico release"
         )
     return replace(api, absent=optional - served), "" if found else TWO_COPIES
-
-
-_LONGEST_NAME = 253
 
 
 class KubernetesDatastore(ApiObjects):

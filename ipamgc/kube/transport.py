@@ -12,6 +12,7 @@ from kubernetes_asyncio.client.rest import RESTClientObject
 from yarl import URL
 
 SOCKS = ("socks5", "socks5h")
+_READ_BUFFER_BYTES = 64 << 10
 
 
 def choose(server: str, proxy_url: str, environment: Mapping[str, str] = os.environ) -> URL | None:
@@ -58,9 +59,6 @@ def _exempts(rule: str, host: str, port: int | None) -> bool:
         return address in ip_network(rule, strict=False)
     except ValueError:
         return False
-
-
-_READ_BUFFER_BYTES = 64 << 10
 
 
 class Transport(RESTClientObject):

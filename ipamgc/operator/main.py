@@ -26,6 +26,7 @@ from ipamgc.timing import Backoff, for_each
 
 # A refusal that lasts this many tries is no passing fault.
 _REFUSALS = 4
+_EXIT_SECONDS = 9.5
 
 
 async def preflight(
@@ -82,9 +83,6 @@ async def _check(client: Client, store: Datastore, lease_namespace: str | None) 
             f"Missing permission to {listed}: grant it with RBAC, as the Helm chart and "
             "deploy/rbac.yaml do"
         )
-
-
-_EXIT_SECONDS = 9.5
 
 
 async def run(options: Options) -> None:

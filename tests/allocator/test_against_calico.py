@@ -11,6 +11,7 @@ from tests.lab import calico
 from tests.lab.processes import ROOT
 
 
+@pytest.mark.long
 def test_the_model_gives_every_recorded_answer():
     reasons, problems = set(), {}
     for line in differential.RECORDED.read_text().splitlines():

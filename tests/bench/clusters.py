@@ -47,7 +47,7 @@ def even(pods, *, namespaces=100, crowded=0, per_node=PODS_A_NODE, prefix=26):
 @contextmanager
 def loaded(state, *, leases=False, **options):
     # The API server holds about 8 GiB at 150,000 pods, and the peer needs room beside it.
-    with Lab(apiserver_env={"GOGC": "100", "GOMEMLIMIT": "11GiB"}, **options) as lab:
+    with Lab(env={"GOGC": "100", "GOMEMLIMIT": "11GiB"}, **options) as lab:
         if not leases:
             # Only a leak needs them, and renewing them would count as the API server's CPU.
             lab.leases.stop()

@@ -238,6 +238,7 @@ def promtool(folder, tests):
 
 
 @needs_promtool
+@pytest.mark.long
 def test_each_alert_fires_when_it_should_and_only_then(tmp_path):
     tests = [
         {

@@ -5,7 +5,6 @@ import time
 
 import pytest
 
-from ipamgc.engine.queue import WORKERS
 from tests.lab import cases, world
 from tests.lab import proxy as faults
 from tests.lab.checker import Ipam
@@ -257,8 +256,7 @@ def test_a_claim_that_no_watch_shows_is_seen_by_the_next_proof(lab, proxy, watch
         "release", "--kubeconfig", proxy.kubeconfig, *NOW, program=altered("brief-proofs")
     )
     assert (done.returncode, len(claimed) >= 4) == (1, True), done.stderr
-    # The blocks in hand may have had their proofs before the claim, though not yet their reads.
-    assert len(set(claimed) & Ipam(lab.api).allocations.keys()) >= 8 - WORKERS
+    assert set(claimed) <= Ipam(lab.api).allocations.keys()
 
 
 def test_dry_run_json_namespaces_and_what_the_configuration_keeps(lab, proxy, release):

@@ -196,11 +196,14 @@ def test_the_commands_and_the_next_controller_know_where_the_forced_pod_was(lab,
     lab.api.delete("Pod", "shop/forced")
 
     done = ipamgc("release", "--kubeconfig", lab.kubeconfig, "--grace=0s", "--yes", "-o", "json")
-    left = [(finding["ip"], finding["why"]) for finding in json.loads(done.stdout)["left"]]
-    assert (done.returncode, left) == (1, [(LEAK, "node-unreachable")])
-    assert "taint node n2" in ipamgc("check", "--kubeconfig", lab.kubeconfig).stdout
+    left = [(f["ip"], f["node"], f["why"]) for f in json.loads(done.stdout)["left"]]
+    assert (done.returncode, left) == (1, [(LEAK, "n2", "node-unreachable")])
+    # The allocation names n1, which is healthy. Nothing may send a person to fence that.
+    for command in (["check"], ["explain", LEAK], ["explain", "n2"]):
+        said = ipamgc(*command, "--kubeconfig", lab.kubeconfig).stdout
+        assert ("taint node n2" in said, "n2  it is not Ready" in said) == (True, True), said
     controller = start()
-    controller.wait_for(HELD, 1)
+    controller.wait_for(HELD, 1, node="n2")
     controller.passes()
     settles(lab, [LIVE, LEAK])
     taint(lab)

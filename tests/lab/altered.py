@@ -15,7 +15,7 @@ from ipamgc.cache.mirror import Mirror
 from ipamgc.cli.main import main
 from ipamgc.core import disposition
 from ipamgc.core.model import ObjectKind
-from ipamgc.engine import gates
+from ipamgc.engine import gates, queue
 from ipamgc.engine.survey import Surveyor
 from ipamgc.engine.writer import Writer
 from ipamgc.kube import reflector
@@ -30,7 +30,8 @@ def short_watches():
 
 
 def brief_proofs():
-    gates.CURRENT_SECONDS = 0
+    """With one worker, no block has its proof while another's write is under way."""
+    gates.CURRENT_SECONDS, queue.WORKERS = 0, 1
 
 
 def broken_survey():

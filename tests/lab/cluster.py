@@ -40,7 +40,7 @@ _RESET = (
 
 
 class Lab:
-    def __init__(self, *, apiserver_flags=(), apiserver_env=None, etcd=None):
+    def __init__(self, *, apiserver_flags=(), env=None, etcd=None):
         self.folder = Path(tempfile.mkdtemp(prefix="ipamgc-lab-"))
         self.token = secrets.token_hex(16)
         self.url = f"https://127.0.0.1:{free_port()}"
@@ -51,7 +51,7 @@ class Lab:
         self.leases = Leases(self.etcd)
         self.schema = self.apiserver = self._etcd = None
         # The lab is short of CPU, not of memory.
-        self._flags, self._env = apiserver_flags, apiserver_env or {"GOGC": "300"}
+        self._flags, self._env = apiserver_flags, os.environ | (env or {"GOGC": "300"})
         self._etcd_program = etcd or tool("etcd")
         self._peer = f"http://127.0.0.1:{free_port()}"
 
@@ -85,7 +85,7 @@ class Lab:
                 --initial-cluster=default={self._peer} --quota-backend-bytes={8 << 30}
                 --unsafe-no-fsync --heartbeat-interval=100 --election-timeout=500"""
             command = [self._etcd_program, f"--data-dir={folder / 'etcd'}", *flags.split()]
-            self._etcd = spawn(command, folder / "etcd.log")
+            self._etcd = spawn(command, folder / "etcd.log", env=self._env)
         flags = f"""--etcd-servers={self.etcd.url} --bind-address=127.0.0.1
             --secure-port={self.url.rpartition(":")[2]} --advertise-address=127.0.0.1
             --endpoint-reconciler-type=none --authorization-mode=RBAC
@@ -94,7 +94,7 @@ class Lab:
             --service-account-key-file=sa.key --service-account-signing-key-file=sa.key"""
         command = [tool("kube-apiserver"), *flags.split(), *self._flags]
         log = folder / "apiserver.log"
-        self.apiserver = spawn(command, log, cwd=folder, env=os.environ | self._env)
+        self.apiserver = spawn(command, log, cwd=folder, env=self._env)
 
         def ready():
             assert self.apiserver.poll() is None, log.read_text()[-2000:]

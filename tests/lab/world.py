@@ -5,12 +5,20 @@ import ipaddress
 import json
 import time
 from datetime import UTC, datetime
+from functools import lru_cache
 
 from tests.lab.api import V1
 
 ANNOTATION = "cni.projectcalico.org/"
 # Calico seeds sequence numbers from Unix nanoseconds, well above 2^53.
 SEQUENCE = 1_767_268_800_123_456_789
+
+_network = lru_cache(1024)(ipaddress.ip_network)
+
+
+def _prefix(address, length):
+    host_bits = address.max_prefixlen - length
+    return type(address)(int(address) >> host_bits << host_bits), length
 
 
 def sandbox(seed):
@@ -108,7 +116,7 @@ def sandbox_down(body, age, *, has_run=True, added=None):
 
 
 def empty_block(cidr, affinity):
-    size = ipaddress.ip_network(cidr).num_addresses
+    size = _network(cidr).num_addresses
     block = calico(
         "IPAMBlock",
         name_of(cidr),
@@ -194,7 +202,7 @@ class World:
         if owner:
             self.add(affinity(cidr, owner))
         block = self.add(empty_block(cidr, owner and f"host:{owner}"))
-        network = ipaddress.ip_network(cidr)
+        network = _network(cidr)
         self._blocks.setdefault((network.version, network.prefixlen), {})[network] = block
         return block
 
@@ -204,7 +212,7 @@ class World:
             (network, blocks[network])
             for (version, length), blocks in self._blocks.items()
             if version == address.version
-            and (network := ipaddress.ip_network((ip, length), strict=False)) in blocks
+            and (network := _network(_prefix(address, length))) in blocks
         )
         given = {
             key: value for key, value in (("handle_id", handle), ("secondary", secondary)) if value

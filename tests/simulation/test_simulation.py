@@ -3,6 +3,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from tests.lab.processes import ROOT
 from tests.simulation.sabotage import GUARDS
 
@@ -28,5 +30,6 @@ def test_a_short_run_passes_and_a_seed_replays_exactly(tmp_path):
     assert re.findall(r"trace (\w+)", resumed) == traces
 
 
+@pytest.mark.long
 def test_it_fails_without_each_guard():
     assert re.findall(r"^without (\S+), seed", simulate("--guards=replay"), re.M) == list(GUARDS)

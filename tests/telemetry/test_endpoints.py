@@ -1,10 +1,10 @@
 import asyncio
-import gc
 import gzip
 import json
 import re
 import shutil
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -169,19 +169,27 @@ def test_the_heap_profile_explains_the_whole_process_over_a_socket(lab, start):
     }
 
 
-def test_freed_memory_is_held_by_the_allocator_and_unknown_memory_is_unexplained():
-    def measured():
-        parts = memstats.breakdown({}, 0)
-        return parts["unexplained",], parts["allocator", "Python's pools"]
+GROWTH = """
+from ipamgc.telemetry import memstats
 
-    gc.collect()  # Or what earlier tests left would be freed meanwhile.
-    before, _ = measured()
-    records = [bytes(200) for _ in range(200_000)]
-    unexplained, held = measured()
-    # Those that stay keep each arena from going back to the system.
-    del records[1::2]
-    assert measured()[1] - held == pytest.approx(100_000 * 240, rel=0.1)
-    assert unexplained - before == pytest.approx(200_000 * 248, rel=0.1)
+def measured():
+    parts = memstats.breakdown({}, 0)
+    return parts["unexplained",], parts["allocator", "Python's pools"]
+
+before, _ = measured()
+records = [bytes(200) for _ in range(200_000)]
+unexplained, held = measured()
+# Those that stay keep each arena from going back to the system.
+del records[1::2]
+print(unexplained - before, measured()[1] - held)
+"""
+
+
+def test_freed_memory_is_held_by_the_allocator_and_unknown_memory_is_unexplained():
+    # In a new process, where no earlier test has left memory to be used again.
+    unexplained, held = map(int, subprocess.check_output([sys.executable, "-c", GROWTH]).split())
+    assert held == pytest.approx(100_000 * 240, rel=0.1)
+    assert unexplained == pytest.approx(200_000 * 248, rel=0.1)
 
 
 async def test_the_breakdown_is_logged_once_near_the_limit(monkeypatch):
@@ -204,7 +212,7 @@ def test_heap_tracing_from_the_start_shows_the_cache_being_built(lab, start):
     lab.plant(leaky_world())
     lab.configure()  # Passes are slow under the tracer, and these defaults make few.
     controller = start("--trace-heap", forked=False)
-    assert b"ipamgc/tables.py" in controller.get("/debug/pprof/heap?seconds=0&debug=1").data
+    assert b"tables.StoredTable." in controller.get("/debug/pprof/heap?seconds=0&debug=1").data
     assert controller.get("/debug/memstats").json()["heapTracing"] is True
 
 

@@ -150,7 +150,9 @@ class AddressExplainer:
             report.state = "in use but not allocated" if in_use else unused
             fate = self._fate_if_free(pool, reserved=bool(reserving), in_use=in_use)
             report.next = f"{fate} {report.next * in_use}".strip()
-        for name in sorted({claim.node for claim in claims} - {report.node}):
+        former = {*cache.used_elsewhere.get(address, ())} - {report.node}
+        evidence += [f"A pod was seen with it on node {name}" for name in sorted(former)]
+        for name in sorted(former.union(claim.node for claim in claims) - {report.node}):
             if (node := cache.node(name)) and (node.unreachable or node.fenced):
                 evidence.append(node_state(cache, name))
         return report

@@ -19,7 +19,8 @@ class Referent(NamedTuple):
 
     def concerns(self, finding: Finding) -> bool:
         if self.kind in ("pod", "node"):
-            return self.name == (finding.pod if self.kind == "pod" else finding.node)
+            nodes = finding.node, finding.held_on
+            return self.name == finding.pod if self.kind == "pod" else self.name in nodes
         pools = finding.pool, *(finding.pools if finding.blocks else ())
         if self.kind == "pool" and self.name in pools:
             return True
