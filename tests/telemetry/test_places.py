@@ -4,6 +4,7 @@ import pytest
 
 from ipamgc.core.catalogue import Kind
 from ipamgc.core.findings import Finding
+from ipamgc.core.model import Node
 from ipamgc.engine.state import PassResult, State
 from ipamgc.operator.metrics import families
 from ipamgc.telemetry.metrics import OTHER, top
@@ -30,7 +31,7 @@ async def test_findings_are_counted_where_they_lie():
         (Kind.CANNOT_ALLOCATE, {"pod": "shop/b", "pool": "p"}),
         (Kind.CANNOT_ALLOCATE, {"pools": ("a", "b", "c", "d")}),
         (Kind.BLOCK_LIMIT, {}),
-        (Kind.HELD_ADDRESS, {"pod": "shop/c"}),
+        (Kind.HELD_ADDRESS, {"pod": "shop/c", "nodes_to_hear": (Node("silent"), Node("n"))}),
     ]:
         result.add(Finding(kind=kind, reason="r", name="x", node="n", **more))
     wanted = {
@@ -41,7 +42,7 @@ async def test_findings_are_counted_where_they_lie():
         "cannot_allocate_pods_by_namespace": {("r", "shop"): 1},
         "cannot_allocate_nodes": {("r", "a,b,c", "n"): 1},
         "faults": {("block-limit", "r", "none", "n"): 1},
-        "held_addresses": {("n",): 1},
+        "held_addresses": {("silent",): 1},
     }
     assert {name: series_of(result)[name] for name in wanted} == wanted
     assert [finding.pod for finding in result.refused_pods] == ["shop/b"]
