@@ -12,7 +12,7 @@ import sys
 from typing import Any
 
 _ROOT = "kubernetes_asyncio"
-_CA_BUNDLE, _ZSTD = "SSL_CERT_FILE", "backports.zstd"
+_CA_BUNDLE = "SSL_CERT_FILE"
 # The names that the library's own config loader and kopf import from kubernetes_asyncio.client.
 _HOMES = {
     "ApiClient": "api_client",
@@ -47,12 +47,10 @@ def imports_done() -> None:
 
 
 def _import_aiohttp() -> None:
-    """1.7 MiB for the system's CAs, as we bring our own, and 0.5 for zstd, which we never use."""
+    """1.7 MiB: it reads the system's CAs as a default, and our connections bring their own."""
     bundle = os.environ.get(_CA_BUNDLE)
     os.environ[_CA_BUNDLE] = os.devnull
-    sys.modules[_ZSTD] = None  # type: ignore[assignment]
     importlib.import_module("aiohttp")
-    del sys.modules[_ZSTD]
     os.environ.pop(_CA_BUNDLE) if bundle is None else os.environ.update({_CA_BUNDLE: bundle})
 
 
