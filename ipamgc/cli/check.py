@@ -353,8 +353,8 @@ def _show_by_cause(screen: Screen, findings: list[Finding], most: int) -> list[F
 
 def _row(finding: Finding) -> list[str]:
     if finding.address is not None:
-        owner, node = finding.pod or finding.handle, finding.held_on or finding.node
-        return [format_address(finding.address), owner, node, finding.detail]
+        owner = finding.pod or finding.handle
+        return [format_address(finding.address), owner, finding.shown_node, finding.detail]
     if finding.traits.rule in (Rule.HANDLE, Rule.SYMPTOMS):
         return [finding.name, finding.detail]
     subject = finding.block or finding.node or finding.pool

@@ -70,6 +70,10 @@ class Finding(Struct, frozen=True, gc=False, kw_only=True):
     def held_on(self) -> str:
         return self.nodes_to_hear[0].name if self.kind is Kind.HELD_ADDRESS else ""
 
+    @property
+    def shown_node(self) -> str:
+        return self.held_on or self.node
+
     def is_same_garbage(self, other: "Finding") -> bool:
         """Not if a node to hear from is new, was made anew or changed its readiness in between."""
         mine = self.key, self.pod, self.handle, self.version, self.released_at
@@ -84,7 +88,7 @@ class Finding(Struct, frozen=True, gc=False, kw_only=True):
             "reason": self.reason,
             "ip": "" if self.address is None else format_address(self.address),
             "pod": self.pod,
-            "node": self.held_on or self.node,
+            "node": self.shown_node,
             "handle": self.handle,
             "block": self.block or ",".join(self.blocks),
             "pool": ",".join(self.pools) if self.blocks else self.pool,

@@ -216,7 +216,7 @@ async def confirm(writer: Writer, name: str, node: str, cidr: str) -> None:
 
 
 async def claim(writer: Writer, name: str, node: str, cidr: str, state: str = "pending") -> None:
-    """Before a block is made. A confirmed affinity stays so, for its route is in use."""
+    """Make the affinity, or set its state. A confirmed one stays so, for its route is in use."""
     affinity = await writer.read(ObjectKind.AFFINITY, name)
     if affinity and affinity.record.deleted:
         await writer.delete(affinity, decisive=False)

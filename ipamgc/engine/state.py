@@ -52,7 +52,7 @@ class PassResult:
 
     def add(self, f: Finding) -> None:
         pool = f.pool or ",".join(f.pools[:_POOLS_IN_A_LABEL]) or NO_POOL
-        self.by_place[Place(f.kind, f.reason, pool, f.held_on or f.node, bool(f.pod))] += 1
+        self.by_place[Place(f.kind, f.reason, pool, f.shown_node, bool(f.pod))] += 1
         self.by_namespace[f.kind, f.reason, f.namespace] += 1
         if f.kind is Kind.CANNOT_ALLOCATE and f.pod:
             self.refused_pods.append(f)
